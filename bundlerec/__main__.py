@@ -1,0 +1,5 @@
+import sys
+
+from bundlerec.cli import main
+
+sys.exit(main())

@@ -1,0 +1,68 @@
+"""The command line parses and prints. Each verb is a module whose docstring is its help."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Sequence
+from importlib import import_module
+from types import ModuleType
+
+from bundlerec.cli.arguments import Arguments, suggestion
+from bundlerec.errors import UserError
+
+VERBS = ("demo", "train", "evaluate", "recommend", "doctor")
+# How long the other ranks of a node leave its first rank to report a mistake that they all met.
+DEFERENCE_SECONDS = 15
+
+
+def _verb(name: str) -> ModuleType:
+    if name not in VERBS:
+        raise UserError(f"unknown verb {name}{suggestion(name, VERBS)} The verbs are {', '.join(VERBS)}")
+    return import_module(f"bundlerec.cli.{name}")
+
+
+def _overview() -> str:
+    verbs = "\n".join(f"  {name:<11}{str(_verb(name).__doc__).splitlines()[0]}" for name in VERBS)
+    return f"usage: bundlerec VERB key=value ...\n\n{verbs}\n\nexample: bundlerec train --help"
+
+
+def _start_logging() -> None:
+    logger = logging.getLogger("bundlerec")
+    logger.handlers, logger.propagate = [logging.StreamHandler(sys.stderr)], False
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+
+
+def _run(words: Sequence[str]) -> int:
+    if not words or words[0] in ("-h", "--help", "help"):
+        print(_overview())
+    elif words[0] == "--version":
+        print(import_module("importlib.metadata").version("bundlerec"))
+    elif {"-h", "--help"} & set(words):
+        print(_verb(words[0]).__doc__, end="")
+    else:
+        _start_logging()
+        return _verb(words[0]).run(Arguments(words[1:])) or 0
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    # Older launchers pass the local rank as an argument as well as in the environment.
+    words = [
+        w
+        for w in (sys.argv[1:] if argv is None else argv)
+        if not w.startswith(("--local_rank", "--local-rank"))
+    ]
+    try:
+        return _run(words)
+    except BrokenPipeError:  # as with `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (UserError, OSError) as error:
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(DEFERENCE_SECONDS)  # torchrun ends this rank as soon as another exits
+        print(f"bundlerec: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("bundlerec: interrupted", file=sys.stderr)
+        return 130

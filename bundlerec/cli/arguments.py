@@ -1,0 +1,80 @@
+"""`key=value` words. Paths and ids are taken as typed, because Hydra would read `1.10` as a number."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from bundlerec.errors import UserError
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean {close[0]}?" if close else "."
+
+
+def _text(key: str, value: str) -> str:
+    if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
+        value = value[1:-1]
+    if not value:
+        raise UserError(f"{key}= needs a value")
+    return value
+
+
+def _ids(key: str, value: str) -> list[str]:
+    import yaml
+
+    try:
+        ids = yaml.load(value if value.startswith("[") else f"[{value}]", yaml.BaseLoader)
+    except yaml.YAMLError:
+        ids = None
+    if not ids or not isinstance(ids, list) or not all(isinstance(name, str) for name in ids):
+        raise UserError(f"cannot read {key}={value}: write {key}=[a,b], with odd ids in quotes")
+    return ids
+
+
+def _whole(key: str, value: str) -> int:
+    try:
+        return int(value)
+    except ValueError:
+        raise UserError(f"{key}={value}: expected a whole number") from None
+
+
+TEXT, IDS, WHOLE = _text, _ids, _whole
+
+
+class Arguments:
+    def __init__(self, words: Sequence[str]) -> None:
+        self._words = list(words)
+
+    def flag(self, name: str) -> bool:
+        present = name in self._words
+        self._words = [word for word in self._words if word != name]
+        return present
+
+    def split(self, **readers: Any) -> tuple[dict[str, Any], list[str]]:
+        """The keys of `readers`, each read by its reader, and the other words for Hydra."""
+        values, overrides = {}, []
+        for word in self._words:
+            key, equals, value = word.partition("=")
+            if not equals or word.startswith("-"):
+                raise UserError(
+                    f"cannot read {word}: settings are written key=value, with no dashes or spaces"
+                )
+            if key in readers:
+                values[key] = readers[key](key, value)
+            else:
+                overrides.append(word)
+        return values, overrides
+
+    def only(self, **readers: Any) -> dict[str, Any]:
+        values, others = self.split(**readers)
+        if others:
+            key = others[0].partition("=")[0]
+            raise UserError(f"unknown setting {key}{suggestion(key, readers)}")
+        return values
+
+
+def require(values: dict[str, Any], *keys: str) -> None:
+    for key in keys:
+        if key not in values:
+            raise UserError(f"the setting {key}= is required; --help gives an example")

@@ -1,0 +1,25 @@
+"""Generate a small shop, train the default model on it, and show the results. Needs no network.
+
+usage: bundlerec demo [out=RUN] [key=value ...]
+
+  out=  keep the run in this folder
+  The other settings are those of `bundlerec train`.
+
+example:
+  bundlerec demo out=runs/demo
+"""
+
+import bundlerec
+from bundlerec.cli.arguments import TEXT, Arguments
+from bundlerec.cli.printing import print_arrow, print_metrics, say
+
+
+def run(arguments: Arguments) -> None:
+    paths, overrides = arguments.split(out=TEXT)
+    result = bundlerec.demo(*overrides, **paths)
+    say(
+        "A generated shop. Each id starts with the taste planted in it, which the model cannot see.\n"
+    )
+    print_metrics(result.metrics)
+    say()
+    print_arrow(result.recommendations)

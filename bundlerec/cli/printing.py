@@ -1,0 +1,54 @@
+"""Results on stdout. Under torchrun only rank 0 prints them."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+SHOWN_METRICS = (
+    "recall@1",
+    "recall@2",
+    "recall@20",
+    "ndcg@20",
+    "recall@40",
+    "ndcg@40",
+    "recall@80",
+    "ndcg@80",
+)
+
+
+def is_main() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(text: str = "") -> None:
+    if is_main():
+        print(text)
+
+
+def _cell(value: Any) -> str:
+    text = f"{value:.4f}" if isinstance(value, float) else str(value)
+    # An id must not be able to send escape codes to the terminal.
+    return text if text.isprintable() else ascii(text)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    lines = [list(headers), *([_cell(value) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    say("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
+
+
+def print_arrow(table: Any) -> None:
+    print_table(table.column_names, zip(*table.to_pydict().values(), strict=True))
+
+
+def print_metrics(results: dict[str, Any]) -> None:
+    rankers = [
+        (results["model"], results),
+        *(pair for pair in results["baselines"].items() if pair[0] != results["model"]),
+    ]
+    rows = [
+        [split, name, *(metrics[split][metric] for metric in SHOWN_METRICS)]
+        for split in ("valid", "test")
+        for name, metrics in rankers
+    ]
+    print_table(["split", "model", *SHOWN_METRICS], rows)

@@ -1,0 +1,108 @@
+"""A relation between two kinds of ids, as compressed sparse rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import scipy.sparse as sp
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+@dataclass(frozen=True)
+class Csr:
+    """Row `r` is the sorted set `indices[indptr[r]:indptr[r + 1]]`.
+
+    Row -1, which stands for an unknown id, is empty. There is no value array, and a lookup reads only
+    the rows asked for, so the arrays can be memory-mapped.
+    """
+
+    indptr: np.ndarray
+    indices: np.ndarray
+    columns: int
+
+    @classmethod
+    def from_pairs(cls, rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> Self:
+        """Repeated pairs count once."""
+        return cls.from_scipy(sp.coo_array((np.ones(len(rows), bool), (rows, columns)), shape=shape))
+
+    @classmethod
+    def from_scipy(cls, matrix: sp.sparray) -> Self:
+        matrix = matrix.tocsr()
+        matrix.sum_duplicates()
+        return cls(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), int(matrix.shape[1]))
+
+    @classmethod
+    def stack(cls, parts: Sequence["Csr"]) -> Self:
+        lengths = np.concatenate([part.lengths for part in parts])
+        return cls(offsets_of(lengths), np.concatenate([part.indices for part in parts]), parts[0].columns)
+
+    def __len__(self) -> int:
+        return len(self.indptr) - 1
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Csr":
+        if isinstance(rows, slice):
+            rows = np.arange(*rows.indices(len(self)))
+        lengths = self.lengths_of(rows)
+        indptr = offsets_of(lengths)
+        positions = np.repeat(self.indptr[rows] - indptr[:-1], lengths) + np.arange(indptr[-1])
+        return Csr(indptr, self.indices[positions], self.columns)
+
+    def __or__(self, other: "Csr") -> "Csr":
+        return Csr.from_scipy(self.to_scipy(bool) + other.to_scipy(bool))
+
+    def __matmul__(self, other: "Csr") -> "Csr":
+        """What each row reaches in two steps."""
+        reached, compact = np.unique(self.indices, return_inverse=True)
+        first = Csr(self.indptr, compact, len(reached))
+        return Csr.from_scipy(first.to_scipy(bool) @ other[reached].to_scipy(bool))
+
+    @property
+    def pairs(self) -> int:
+        return len(self.indices)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.indptr)
+
+    def lengths_of(self, rows: np.ndarray) -> np.ndarray:
+        return np.where(rows < 0, 0, self.indptr[rows + 1] - self.indptr[rows])
+
+    def row_ids(self) -> np.ndarray:
+        """The row of each entry of `indices`."""
+        return np.repeat(np.arange(len(self)), self.lengths)
+
+    def to_scipy(self, dtype: type = np.float32) -> sp.csr_array:
+        shape = (len(self), self.columns)
+        return sp.csr_array((np.ones(self.pairs, dtype), self.indices, self.indptr), shape=shape)
+
+    def transposed(self) -> "Csr":
+        return Csr.from_scipy(self.to_scipy(bool).T)
+
+    def _search(self, rows: np.ndarray, targets: np.ndarray, among_gaps: bool) -> np.ndarray:
+        """Binary search in many rows at once: how many of a row's entries are at most its target.
+
+        With `among_gaps`, an entry's value is the number of columns below it that the row lacks.
+        """
+        start, lengths = self.indptr[rows], self.lengths_of(rows)
+        count = np.zeros(np.broadcast_shapes(rows.shape, targets.shape), np.int64)
+        for bit in reversed(range(int(lengths.max(initial=0)).bit_length())):
+            probe = count + ((1 << bit) - 1)
+            values = self.indices.take(start + probe, mode="clip")
+            count += ((probe < lengths) & ((values - probe if among_gaps else values) <= targets)) << bit
+        return count
+
+    def contains(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        count = self._search(rows, columns, among_gaps=False)
+        if not self.pairs:
+            return count > 0
+        return (count > 0) & (self.indices[self.indptr[rows] + count - 1] == columns)
+
+    def draw_non_member(self, rows: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+        """For numbers in [0, 1), an equally likely column that each row lacks; -1 if it lacks none."""
+        lacking = self.columns - self.lengths_of(rows)
+        nth = (uniform * lacking).astype(np.int64)
+        return np.where(lacking > 0, nth + self._search(rows, nth, among_gaps=True), -1)

@@ -1,0 +1,63 @@
+"""From whatever `data=` names to a prepared data set, converting on first use."""
+
+import difflib
+import hashlib
+import logging
+import os
+from pathlib import Path
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+from bundlerec.data import benchmark_format
+from bundlerec.data.dataset import Dataset, write_dataset
+from bundlerec.data.sources import SOURCES, download
+from bundlerec.errors import UserError
+from bundlerec.storage import FORMAT_VERSIONS, MANIFEST, checksum
+
+log = logging.getLogger(__name__)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("BUNDLEREC_CACHE") or user_cache_path("bundlerec")).expanduser()
+
+
+def _holds_data(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file() or benchmark_format.has_any_file(folder)
+
+
+def _locate(data: str) -> Path:
+    folder = Path(data).expanduser()
+    if _holds_data(folder):
+        return folder
+    if (root := os.environ.get("BUNDLEREC_DATA")) and _holds_data(local := Path(root).expanduser() / data):
+        return local
+    if data in SOURCES:
+        return download(data, cache_folder() / "downloads" / data)
+    if folder.is_dir():
+        return folder  # the reader says which file is missing
+    close = difflib.get_close_matches(data.lower(), SOURCES, n=1)
+    hint = f"did you mean {close[0]}?" if close else f"the benchmarks are {', '.join(SOURCES)}"
+    raise UserError(f"data={data} is neither a folder nor a benchmark; {hint}")
+
+
+def open_dataset(data: str, verify: bool = True) -> Dataset:
+    """Open a benchmark by name, a folder in the benchmark format, or a prepared folder."""
+    source = _locate(data)
+    if (source / MANIFEST).is_file():
+        return Dataset(source, verify)
+
+    files = benchmark_format.find_files(source)
+    key = hashlib.sha256("".join(map(checksum, files.values())).encode()).hexdigest()[:24]
+    folder = cache_folder() / f"prepared-v{FORMAT_VERSIONS['data set']}" / key
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.exists():  # another job may have made it while this one waited
+                shop = benchmark_format.read_shop(files)
+                log.info("preparing %s in %s", source, folder)
+                write_dataset(shop, folder)
+    try:
+        return Dataset(folder, verify)
+    except UserError as error:
+        raise UserError(f"{error}. Delete its folder to have it prepared again from {source}") from error

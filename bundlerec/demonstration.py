@@ -1,0 +1,37 @@
+"""The `demo` verb: a generated shop, trained on and served, with no network."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from bundlerec.data.dataset import write_dataset
+from bundlerec.data.generated import ShopShape, generate_shop
+from bundlerec.errors import UserError
+from bundlerec.parallel.world import launched
+from bundlerec.serving.recommender import PathName, load
+from bundlerec.training.job import train
+
+SHOWN_USERS, SHOWN_BUNDLES = 3, 4
+
+
+@dataclass(frozen=True)
+class Demo:
+    metrics: dict[str, Any]
+    recommendations: pa.Table
+
+
+def demo(*overrides: str, out: PathName | None = None, **settings: Any) -> Demo:
+    """Takes the settings of `train`. The run is kept only if `out` names a folder for it."""
+    if launched():
+        raise UserError("the demo runs on one process; under torchrun, use train")
+    shop = generate_shop(ShopShape(), named=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        run = out or Path(scratch) / "run"
+        metrics = train(*overrides, data=write_dataset(shop, Path(scratch) / "shop"), out=run, **settings)
+        regulars = np.flatnonzero(shop.relations.user_bundle.lengths >= 5)[:SHOWN_USERS]
+        users = shop.ids["user"].ids_of(regulars).to_pylist()
+        return Demo(metrics, load(run).recommend(users, k=SHOWN_BUNDLES))

@@ -1,0 +1,73 @@
+"""The one top-k, for evaluation and for serving."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bundlerec.data.shop import Relations
+from bundlerec.errors import DivergedError
+from bundlerec.models.rules import PopularityScorer
+from bundlerec.models.scoring import Query, Scorer
+from bundlerec.randomness import generator, hashed
+
+SCORES_PER_CHUNK = 2**22
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """Users by k, best first. Where a user has fewer than k bundles left to offer, -1 fills the row."""
+
+    bundles: np.ndarray
+    scores: np.ndarray
+    fallback: np.ndarray  # for each user, whether popularity stood in for the model
+
+
+def _sort_keys(scores: Tensor, tie_breaks: Tensor) -> Tensor:
+    """Integers that order as (score, tie-break) does."""
+    bits = (scores + 0.0).view(torch.int32)  # adding zero turns -0.0 into 0.0
+    return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).long().bitwise_left_shift_(32).bitwise_or_(tie_breaks)
+
+
+class Ranker:
+    """Ranks the whole catalogue, less the bundles that a user has.
+
+    Equal scores are ordered by a fixed shuffle of the bundles that is scrambled for each user, so
+    neither low ids nor any one bundle gains from a tie.
+    """
+
+    def __init__(self, scorer: Scorer, relations: Relations) -> None:
+        self._scorer, self._popularity = scorer, PopularityScorer(relations)
+        self._shuffle = torch.from_numpy(generator("ties").permutation(relations.bundles).astype(np.int32))
+
+    def chunks(self, users: np.ndarray) -> Iterator[np.ndarray]:
+        """Groups of users whose scores fit in a fixed amount of memory."""
+        size = max(1, SCORES_PER_CHUNK // len(self._shuffle))
+        return (users[start : start + size] for start in range(0, len(users), size))
+
+    @torch.no_grad()
+    def rank(self, query: Query, k: int) -> Ranking:
+        scores, fallback = self._scorer.scores(query), ~self._scorer.knows(query)
+        device = scores.device
+        if fallback.any():
+            scores[torch.from_numpy(fallback)] = self._popularity.sales.to(device)
+        scores[
+            torch.from_numpy(query.bundles.row_ids()), torch.from_numpy(query.bundles.indices)
+        ] = -torch.inf
+
+        self._shuffle = shuffle = self._shuffle.to(device)
+        scramble = torch.from_numpy((hashed("ties", query.users) >> 33).astype(np.int32)).to(device)[:, None]
+        k = min(k, len(shuffle))
+        # One more than k shows whether a tie crosses the cut. Only those rows need keys for every bundle.
+        best, bundles = scores.topk(min(k + 1, len(shuffle)))
+        if not (best[:, 0] < torch.inf).all():  # topk puts NaN first
+            raise DivergedError("the model's scores are not finite")
+        if k < len(shuffle):
+            crossing = (best[:, k - 1] == best[:, k]).nonzero()[:, 0]
+            bundles[crossing] = _sort_keys(scores[crossing], shuffle ^ scramble[crossing]).topk(k + 1).indices
+        order = _sort_keys(best, shuffle[bundles] ^ scramble).argsort(descending=True)[:, :k]
+        best = best[:, :k]
+        bundles = bundles.gather(1, order).masked_fill_(best == -torch.inf, -1)
+        return Ranking(bundles.cpu().numpy(), best.cpu().numpy(), fallback)

@@ -1,0 +1,1 @@
+"""The sparse operator, and the graphs built on it."""

@@ -1,0 +1,87 @@
+"""The one sparse product: a weighted sum over neighbours is an embedding-bag lookup."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def weighted_sum(x: Tensor, indptr: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+    """A CSR matrix times `x`, outside autograd."""
+    # Detached and contiguous inputs take torch's fast kernel, which keeps nothing for a backward pass.
+    return F.embedding_bag(
+        indices,
+        x.detach().contiguous(),
+        indptr,
+        mode="sum",
+        per_sample_weights=weights.detach().to(x.dtype).contiguous(),
+        include_last_offset=True,
+    )
+
+
+class CsrMatrix(nn.Module):
+    """CSR arrays that follow their model to its device and stay out of its checkpoints."""
+
+    indptr: Tensor
+    indices: Tensor
+    weights: Tensor
+
+    def __init__(self, matrix: sp.sparray) -> None:
+        super().__init__()
+        matrix = matrix.tocsr()
+        index_type = np.int32 if matrix.nnz < 2**31 else np.int64
+        self.register_buffer("indptr", torch.from_numpy(matrix.indptr.astype(index_type)), persistent=False)
+        self.register_buffer("indices", torch.from_numpy(matrix.indices.astype(index_type)), persistent=False)
+        self.register_buffer("weights", torch.tensor(matrix.data, dtype=torch.get_default_dtype()), False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return weighted_sum(x, self.indptr, self.indices, self.weights)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrix: CsrMatrix, transpose: CsrMatrix) -> Tensor:
+        ctx.transpose = transpose
+        return matrix(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.transpose(gradient), None, None
+
+
+class SparseOperator(nn.Module):
+    """Multiplies by a constant sparse matrix. The backward pass is the same lookup on the transpose."""
+
+    def __init__(self, matrix: sp.sparray) -> None:
+        super().__init__()
+        self.matrix = CsrMatrix(matrix)
+        self.transpose = CsrMatrix(matrix.T)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _Product.apply(x, self.matrix, self.transpose)
+
+
+class _SampledDots(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor, columns: Tensor) -> Tensor:
+        ctx.save_for_backward(left, right, columns)
+        # One column at a time, so that the gathered rows stay in the cache.
+        return torch.stack([(left * right.index_select(0, column)).sum(1) for column in columns.T], 1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        left, right, columns = ctx.saved_tensors
+        width, device = columns.shape[1], columns.device
+        flat, weights = columns.flatten(), gradient.flatten()
+        to_left = weighted_sum(right, torch.arange(len(left) + 1, device=device) * width, flat, weights)
+        ordered, order = flat.sort(stable=True)
+        indptr = torch.searchsorted(ordered, torch.arange(len(right) + 1, device=device))
+        return to_left, weighted_sum(left, indptr, order // width, weights[order]), None
+
+
+def sampled_dots(left: Tensor, right: Tensor, columns: Tensor) -> Tensor:
+    """`(left @ right.T).gather(1, columns)`, without the whole product."""
+    return _SampledDots.apply(left, right, columns)

@@ -1,0 +1,99 @@
+"""What a model is. It knows nothing about ranks or devices."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple
+
+import numpy as np
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from bundlerec.data.shards import Records
+from bundlerec.data.shop import Relations
+from bundlerec.models.scoring import Scorer, VectorScorer
+from bundlerec.settings import Settings
+
+# Rows of a table by name and ids; None asks for every row.
+ReadRows = Callable[[str, Tensor | None], Tensor]
+# Small data gets small batches, so that an epoch makes progress before validation judges it.
+MIN_STEPS_PER_EPOCH = 16
+
+
+class ModelConfig(Settings):
+    name: str
+
+
+class LearnedConfig(ModelConfig):
+    """How a model is optimised. A model's own config overrides the defaults that do not suit it."""
+
+    lr: PositiveFloat = Field(0.01, description="learning rate")
+    weight_decay: NonNegativeFloat = Field(0.0, description="L2 penalty on all weights, in the optimizer")
+    table_optimizer: Literal["adam", "adagrad"] = Field("adam", description="dense Adam or row-wise Adagrad")
+    adagrad_lr: PositiveFloat = Field(0.03, description="the tables' learning rate under row-wise Adagrad")
+    batch_size: PositiveInt = Field(2048, description="records a step over all ranks; see min_steps")
+    min_steps: PositiveInt = Field(
+        MIN_STEPS_PER_EPOCH, description="batches shrink to give this many an epoch"
+    )
+    patience: PositiveInt = Field(5, description="epochs with no gain on validation that end a phase")
+
+    def batch_size_for(self, records: int) -> int:
+        return min(self.batch_size, -(-records // self.min_steps))
+
+
+@dataclass(frozen=True)
+class TableSpec:
+    """Weights indexed by an id. They start normal, with standard deviation `spread`."""
+
+    rows: int
+    width: int
+    spread: float
+
+
+@dataclass(frozen=True)
+class Step:
+    seed: int
+    number: int
+    phase: str
+
+
+class Plan(NamedTuple):
+    rows: dict[str, np.ndarray | None]  # for each table, unique ids, or None for all rows
+    inputs: dict[str, np.ndarray]  # handed to `losses` as tensors on the model's device
+
+
+class Loss(NamedTuple):
+    """The loop divides the total over all ranks by the count over all ranks."""
+
+    total: Tensor
+    terms: int
+
+
+class Model(nn.Module):
+    """The module's own parameters are the dense weights. Tables are only declared here."""
+
+    Config: ClassVar[type[ModelConfig]] = ModelConfig
+    stream: ClassVar[Literal["pairs", "users"]] = "pairs"
+
+    def __init__(self, config: ModelConfig, relations: Relations) -> None:
+        super().__init__()
+        self.relations = relations
+        self.tables: dict[str, TableSpec] = {}
+        # Each phase starts from the best weights so far and runs until validation stalls. A rule has none.
+        self.phases: Sequence[str] = ()
+
+    def plan(self, records: Records, step: Step) -> Plan:
+        """Sample what the step needs and name its rows. `records` may be empty."""
+        raise NotImplementedError
+
+    def losses(self, rows: Mapping[str, Tensor], inputs: Mapping[str, Tensor], step: Step) -> dict[str, Loss]:
+        """The named terms of the loss, already weighted."""
+        raise NotImplementedError
+
+    def export(self, read: ReadRows) -> dict[str, Tensor]:
+        """The tensors that `scorer` needs. They are what a saved model holds."""
+        return {}
+
+    @classmethod
+    def scorer(cls, config: ModelConfig, relations: Relations, tensors: Mapping[str, Tensor]) -> Scorer:
+        """Validation and serving both score through this. By default, an inner product of vectors."""
+        return VectorScorer(relations, tensors["users"], tensors["bundles"])

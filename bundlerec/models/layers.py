@@ -1,0 +1,65 @@
+"""Layers that models share. On a CPU they are bound by memory traffic, so each makes few passes."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bundlerec.models.base import Step
+from bundlerec.randomness import generator, hashed
+
+# A row shorter than this is scaled as if it were this long, so a zero row stays zero.
+MIN_LENGTH = 1e-6
+
+
+class Dropout(nn.Module):
+    """Dropout whose masks are windows, at random offsets, on one long random mask.
+
+    Drawing a fresh mask costs a CPU ten times as much as a graph propagation; a window costs nothing.
+    Within a mask the entries are independent, as usual. It depends only on the seed, the step and `site`.
+    """
+
+    OFFSETS = 2**20
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+        self._pool = torch.empty(0)
+        self._pool_key: tuple[Any, ...] = ()
+
+    def mask(self, like: Tensor, shape: tuple[int, ...], step: Step, site: str) -> Tensor:
+        size, key = int(np.prod(shape)), (step.seed, like.device, like.dtype)
+        if len(self._pool) < size + self.OFFSETS or self._pool_key != key:
+            # A longer pool starts with the shorter one, so growing it changes no mask.
+            kept = generator(step.seed, "dropout").random(size + self.OFFSETS, np.float32) >= self.rate
+            self._pool, self._pool_key = torch.from_numpy(kept).to(like).div_(1 - self.rate), key
+        offset = int(hashed(step.seed, step.number, site)[0]) % self.OFFSETS
+        return self._pool[offset : offset + size].view(shape)
+
+    def forward(self, x: Tensor, step: Step | None, site: str, whole_rows: bool = False) -> Tensor:
+        """With no step, as in evaluation, nothing is dropped."""
+        if step is None or not self.rate:
+            return x
+        return x * self.mask(x, (len(x), 1) if whole_rows else x.shape, step, site)
+
+
+class _UnitRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min_(MIN_LENGTH).reciprocal_()
+        unit = x * scale
+        ctx.save_for_backward(unit, scale)
+        return unit
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        unit, scale = ctx.saved_tensors
+        scratch = gradient * unit
+        along = scratch.sum(-1, keepdim=True)
+        return torch.addcmul(gradient, unit, along, value=-1, out=scratch).mul_(scale)
+
+
+def unit_rows(x: Tensor) -> Tensor:
+    """`F.normalize`, with a third of its passes over memory in the backward direction."""
+    return _UnitRows.apply(x)

@@ -1,0 +1,22 @@
+"""Ranking losses, summed over a batch. Column 0 of `scores` is the positive and the rest are negatives."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def _margins(scores: Tensor, usable: Tensor) -> Tensor:
+    return (scores[:, 1:] - scores[:, :1]).masked_fill(~usable, -torch.inf)
+
+
+def bpr(scores: Tensor, usable: Tensor) -> Tensor:
+    """Bayesian personalised ranking, averaged over a pair's negatives."""
+    return F.softplus(_margins(scores, usable)).mean(1).sum()
+
+
+def softmax(scores: Tensor, usable: Tensor) -> Tensor:
+    """Cross-entropy of the positive among its negatives. With one negative it is BPR."""
+    return F.pad(_margins(scores, usable), (1, 0)).logsumexp(1).sum()
+
+
+RANKING_LOSSES = {"bpr": bpr, "softmax": softmax}

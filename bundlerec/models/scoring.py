@@ -1,0 +1,55 @@
+"""A question about some users, and what answers it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bundlerec.data.csr import Csr
+from bundlerec.data.shop import Relations
+
+
+@dataclass(frozen=True)
+class Query:
+    """One row for each user: their row number (-1 if unknown) and what they are known to have."""
+
+    users: np.ndarray
+    bundles: Csr
+    items: Csr
+
+    @classmethod
+    def for_users(cls, users: np.ndarray, relations: Relations, *more_bundles: Csr) -> Self:
+        """Training histories, and the user-bundle pairs of `more_bundles`."""
+        bundles = relations.user_bundle[users]
+        for pairs in more_bundles:
+            bundles |= pairs[users]
+        return cls(users, bundles, relations.user_item[users])
+
+    def all_items(self, relations: Relations) -> Csr:
+        """Items had alone or in a bundle."""
+        return self.items | self.bundles @ relations.bundle_item
+
+
+class Scorer(ABC):
+    @abstractmethod
+    def scores(self, query: Query) -> Tensor:
+        """A new float32 matrix of users by bundles, which the caller may overwrite."""
+
+    def knows(self, query: Query) -> np.ndarray:
+        """For which users the scores mean something. The others get popular bundles."""
+        return query.bundles.lengths + query.items.lengths > 0
+
+
+class VectorScorer(Scorer):
+    def __init__(self, relations: Relations, users: Tensor, bundles: Tensor) -> None:
+        self._relations, self._users, self._bundles = relations, users, bundles
+
+    def scores(self, query: Query) -> Tensor:
+        return self._users[torch.from_numpy(query.users)] @ self._bundles.T
+
+    def knows(self, query: Query) -> np.ndarray:
+        # The vector of a user with no training history is its random start.
+        return self._relations.has_history(query.users)

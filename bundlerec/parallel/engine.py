@@ -1,0 +1,65 @@
+"""Who runs the backward pass and steps the dense weights: plain torch, or DeepSpeed."""
+
+import torch
+from torch import Tensor, nn
+
+from bundlerec.models.base import LearnedConfig
+from bundlerec.parallel.extras import require
+from bundlerec.parallel.optimizers import adam_moments, make_adam
+from bundlerec.parallel.world import World
+
+
+class Engine:
+    def __init__(self, model: nn.Module, config: LearnedConfig, world: World) -> None:
+        self._world = world
+        self._weights = dict(model.named_parameters())
+        self.adam = (
+            make_adam(self._weights.values(), config.lr, config.weight_decay) if self._weights else None
+        )
+
+    def state(self) -> dict[str, dict[str, Tensor]]:
+        """Live views of each dense weight and its optimizer state."""
+        return {
+            name: {"weight": weight.detach(), **adam_moments(self.adam, weight)}
+            for name, weight in self._weights.items()
+            if self.adam
+        }
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def step(self) -> None:
+        if not self.adam:
+            return
+        weights = list(self._weights.values())
+        for weight in weights:
+            if weight.grad is None:  # as under DeepSpeed, an unused weight steps with a zero gradient
+                weight.grad = torch.zeros_like(weight)
+        if self._world.size > 1:
+            gradients = [weight.grad for weight in weights if weight.grad is not None]
+            mean = self._world.mean(nn.utils.parameters_to_vector(gradients))
+            nn.utils.vector_to_parameters(mean, gradients)
+        self.adam.step()
+        self.adam.zero_grad()
+
+
+class DeepSpeedEngine(Engine):
+    """The model holds no table, which matters: `initialize` would broadcast rank 0's shard over the rest."""
+
+    def __init__(self, model: nn.Module, config: LearnedConfig, world: World) -> None:
+        super().__init__(model, config, world)
+        deepspeed = require("deepspeed")
+        # Otherwise the first start on a CPU compiles a shared-memory collective for a minute.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        settings = {
+            "train_micro_batch_size_per_gpu": 1,  # required, but only DeepSpeed's own reports read it
+            "gradient_clipping": 0.0,
+            "zero_optimization": {"stage": 0},
+        }
+        self._engine, *_ = deepspeed.initialize(model=model, optimizer=self.adam, config=settings)
+
+    def backward(self, loss: Tensor) -> None:
+        self._engine.backward(loss)
+
+    def step(self) -> None:
+        self._engine.step()

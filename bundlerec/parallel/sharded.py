@@ -1,0 +1,134 @@
+"""Tables sharded row-wise by TorchRec. Import this module only after `require("torchrec")`."""
+
+from collections.abc import Mapping
+
+import fbgemm_gpu
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
+from torch import Tensor
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.sharding_plan import construct_module_sharding_plan, row_wise
+from torchrec.distributed.types import ShardingEnv
+
+from bundlerec.data.stream import share_of
+from bundlerec.models.base import LearnedConfig, TableSpec
+from bundlerec.parallel.optimizers import ADAGRAD_EPSILON, adam_moments, make_adam
+from bundlerec.parallel.tables import Tables, initialise
+from bundlerec.parallel.world import World
+
+
+class _ShardedTable:
+    """One table in a collection of its own, so that each can be asked for a different number of rows."""
+
+    def __init__(self, name: str, spec: TableSpec, config: LearnedConfig, world: World) -> None:
+        self.name, self.spec, self.world = name, spec, world
+        # The CPU build of FBGEMM has no CUDA kernels, so with it the rows stay on the host.
+        self.device = torch.device("cpu") if fbgemm_gpu.__variant__ == "cpu" else world.device
+        self.group = world.group_for(self.device)
+        self.rows = share_of(spec.rows, world.rank, world.size)
+        self.fused = config.table_optimizer == "adagrad"
+
+        # Padding the table gives every rank a shard of the same size, and none an empty one.
+        padded_rows = -(-spec.rows // world.size) * world.size
+        table = EmbeddingBagConfig(
+            name=name, num_embeddings=padded_rows, embedding_dim=spec.width, feature_names=[name]
+        )
+        collection = EmbeddingBagCollection([table], device=torch.device("meta"))
+        fused_optimizer = {
+            "optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+            "learning_rate": config.adagrad_lr,
+            "eps": ADAGRAD_EPSILON,
+            "weight_decay": config.weight_decay,
+            "weight_decay_mode": WeightDecayMode.L2,
+        }
+        sharder = EmbeddingBagCollectionSharder(fused_params=fused_optimizer if self.fused else None)
+        plan = construct_module_sharding_plan(
+            collection,
+            {name: row_wise(compute_kernel="fused" if self.fused else "dense")},
+            sharder=sharder,
+            world_size=world.size,
+            device_type=self.device.type,
+        )
+        self.module = sharder.shard(collection, plan, ShardingEnv.from_process_group(self.group), self.device)
+        key = f"embedding_bags.{name}.weight"
+        self.shard: Tensor = self.module.state_dict()[key].local_shards()[0].tensor.detach()
+        self.parameter = dict(self.module.named_parameters())[key]
+        if self.fused:
+            (state,) = self.module.fused_optimizer.state_dict()["state"].values()
+            self.squares: Tensor = state[f"{name}.momentum1"].local_shards()[0].tensor
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        # All ranks send as many bags as the busiest, with one id in a bag or none.
+        bags = max(1, *self.world.gather(len(ids)))
+        lengths = F.pad(torch.ones(len(ids), dtype=torch.int32, device=self.device), (0, bags - len(ids)))
+        features = KeyedJaggedTensor([self.name], ids.to(self.device), lengths=lengths)
+        return self.module(features).wait().values()[: len(ids)].to(self.world.device)
+
+    def gather(self) -> Tensor:
+        whole = self.shard.new_empty(len(self.shard) * self.world.size, self.spec.width)
+        dist.all_gather(list(whole.chunk(self.world.size)), self.shard, group=self.group)
+        return whole
+
+    def scatter_gradient(self, gradient: Tensor) -> Tensor:
+        """The mean over ranks of this rank's rows of a gathered table's gradient."""
+        received = torch.empty_like(gradient)
+        dist.all_to_all_single(received, gradient.contiguous(), group=self.group)
+        return received.view(self.world.size, *self.shard.shape).mean(0)
+
+
+class ShardedTables(Tables):
+    def __init__(
+        self, specs: Mapping[str, TableSpec], config: LearnedConfig, seed: int, world: World
+    ) -> None:
+        self._world = world
+        self._tables = {name: _ShardedTable(name, spec, config, world) for name, spec in specs.items()}
+        self._gathered: dict[str, Tensor] = {}
+        for name, table in self._tables.items():
+            initialise(table.shard.zero_(), name, table.spec, table.rows, seed)
+        if config.table_optimizer == "adam":
+            self.adam = make_adam((t.shard for t in self._tables.values()), config.lr, config.weight_decay)
+
+    def held_rows(self, name: str) -> range:
+        return self._tables[name].rows
+
+    def state(self, name: str) -> dict[str, Tensor]:
+        table = self._tables[name]
+        moments = adam_moments(self.adam, table.shard) if self.adam else {"squares": table.squares}
+        return {
+            part: tensor[: len(table.rows)] for part, tensor in {"weight": table.shard, **moments}.items()
+        }
+
+    def read(self, name: str, ids: Tensor | None) -> Tensor:
+        table = self._tables[name]
+        with torch.no_grad():
+            return (
+                table.gather()[: table.spec.rows].to(self._world.device)
+                if ids is None
+                else table.look_up(ids)
+            )
+
+    def fetch(self, name: str, ids: Tensor | None) -> Tensor:
+        table = self._tables[name]
+        if ids is None and not table.fused:
+            # Gathering the shards is about three times as fast as looking up every row.
+            self._gathered[name] = whole = table.gather().requires_grad_()
+            return whole[: table.spec.rows].to(self._world.device)
+        return table.look_up(torch.arange(table.spec.rows) if ids is None else ids)
+
+    def step(self) -> None:
+        if not self.adam:
+            return  # the fused optimizer stepped inside the backward pass
+        for name, table in self._tables.items():
+            if (whole := self._gathered.pop(name, None)) is not None:
+                gradient = torch.zeros_like(whole) if whole.grad is None else whole.grad
+                table.shard.grad = table.scatter_gradient(gradient)
+            else:
+                table.shard.grad = table.parameter.grad
+        self.adam.step()
+        self.adam.zero_grad()
+        for table in self._tables.values():
+            table.parameter.grad = None

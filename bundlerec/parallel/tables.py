@@ -1,0 +1,105 @@
+"""Tables of rows indexed by id: the interface, and tables that each process holds whole."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bundlerec.models.base import LearnedConfig, TableSpec
+from bundlerec.parallel.optimizers import adam_moments, make_adam, rowwise_adagrad
+from bundlerec.parallel.world import World
+from bundlerec.randomness import generator
+
+INITIAL_BLOCK_ROWS = 4096
+
+
+def initialise(weight: Tensor, name: str, spec: TableSpec, rows: range, seed: int) -> None:
+    """Fill `weight` with these rows of the table. A row starts the same wherever it lives."""
+    for first in range(rows.start - rows.start % INITIAL_BLOCK_ROWS, rows.stop, INITIAL_BLOCK_ROWS):
+        block = generator(seed, name, first).standard_normal((INITIAL_BLOCK_ROWS, spec.width), np.float32)
+        start, stop = max(first, rows.start), min(first + INITIAL_BLOCK_ROWS, rows.stop)
+        values = torch.from_numpy(block[start - first : stop - first] * spec.spread)
+        weight[start - rows.start : stop - rows.start] = values
+
+
+class Tables(ABC):
+    """`fetch`, `read` and `step` are collective: every rank calls them, in the same order."""
+
+    adam: torch.optim.Adam | None = None
+
+    @abstractmethod
+    def held_rows(self, name: str) -> range:
+        """The rows that this rank stores."""
+
+    @abstractmethod
+    def state(self, name: str) -> dict[str, Tensor]:
+        """Live views of the held rows: "weight", and the optimizer's state."""
+
+    @abstractmethod
+    def fetch(self, name: str, ids: Tensor | None) -> Tensor:
+        """Unique rows, or all, that take a gradient. Once for each table and step."""
+
+    @abstractmethod
+    def read(self, name: str, ids: Tensor | None) -> Tensor:
+        """Rows with no gradient."""
+
+    @abstractmethod
+    def step(self) -> None:
+        """Apply the gradients of the fetched rows."""
+
+
+class LocalTables(Tables):
+    """Plain tensors. On several ranks each holds a replica, and the gradients are averaged."""
+
+    def __init__(
+        self, specs: Mapping[str, TableSpec], config: LearnedConfig, seed: int, world: World
+    ) -> None:
+        self._config, self._world = config, world
+        self._fetched: dict[str, tuple[Tensor | None, Tensor]] = {}
+        self._weights = {name: torch.empty(s.rows, s.width, device=world.device) for name, s in specs.items()}
+        for name, weight in self._weights.items():
+            initialise(weight, name, specs[name], self.held_rows(name), seed)
+        if config.table_optimizer == "adam":
+            self.adam = make_adam(self._weights.values(), config.lr, config.weight_decay)
+        else:
+            self._squares = {name: weight.new_zeros(len(weight)) for name, weight in self._weights.items()}
+
+    def held_rows(self, name: str) -> range:
+        return range(len(self._weights[name]))
+
+    def state(self, name: str) -> dict[str, Tensor]:
+        weight = self._weights[name]
+        moments = adam_moments(self.adam, weight) if self.adam else {"squares": self._squares[name]}
+        return {"weight": weight, **moments}
+
+    def read(self, name: str, ids: Tensor | None) -> Tensor:
+        weight = self._weights[name].detach()
+        return weight if ids is None else weight.index_select(0, ids)
+
+    def fetch(self, name: str, ids: Tensor | None) -> Tensor:
+        rows = self.read(name, ids).requires_grad_()
+        self._fetched[name] = ids, rows
+        return rows
+
+    def step(self) -> None:
+        for name, weight in self._weights.items():
+            ids, rows = self._fetched.pop(name)
+            gradient = torch.zeros_like(rows) if rows.grad is None else rows.grad
+            if ids is not None and (self.adam or self._world.size > 1):
+                gradient = torch.zeros_like(weight).index_copy_(0, ids, gradient)
+            gradient = self._world.mean(gradient.contiguous())
+            if self.adam:
+                weight.grad = gradient
+                continue
+            if ids is not None and self._world.size > 1:
+                ids = self._world.sum(weight.new_zeros(len(weight)).index_fill_(0, ids, 1)).nonzero()[:, 0]
+                gradient = gradient[ids]
+            touched, config = slice(None) if ids is None else ids, self._config
+            rowwise_adagrad(
+                weight, self._squares[name], touched, gradient, config.adagrad_lr, config.weight_decay
+            )
+        if self.adam:
+            self.adam.step()
+            self.adam.zero_grad()

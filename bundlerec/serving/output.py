@@ -1,0 +1,59 @@
+"""Writing a table of results, a chunk at a time, in the format that the file's name asks for."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+
+from bundlerec.errors import UserError
+from bundlerec.storage import drafted
+
+
+def _as_spreadsheet_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """A spreadsheet runs a cell that starts like a formula, quoted or not. An apostrophe stops it."""
+    if not pa.types.is_large_string(column.type):
+        return column
+    escaped = pc.replace_substring_regex(column, r"^([=+\-@\t\r])", r"'\1")
+    return pc.if_else(pc.match_substring_regex(column, r"^-[0-9]+$"), column, escaped)
+
+
+def _write_csv(stream: BinaryIO, schema: pa.Schema, chunks: Iterable[pa.Table]) -> None:
+    stream.write(f"{','.join(schema.names)}\n".encode())
+    for chunk in chunks:
+        safe = pa.table([_as_spreadsheet_text(column) for column in chunk.columns], schema=schema)
+        pyarrow.csv.write_csv(safe, stream, pyarrow.csv.WriteOptions(include_header=False))
+
+
+def _write_parquet(stream: BinaryIO, schema: pa.Schema, chunks: Iterable[pa.Table]) -> None:
+    with pyarrow.parquet.ParquetWriter(stream, schema) as writer:
+        for chunk in chunks:
+            writer.write_table(chunk)
+
+
+def _write_json_lines(stream: BinaryIO, schema: pa.Schema, chunks: Iterable[pa.Table]) -> None:
+    encode = json.JSONEncoder(ensure_ascii=False).encode
+    for chunk in chunks:
+        stream.write("".join(f"{encode(row)}\n" for row in chunk.to_pylist()).encode())
+
+
+WRITERS = {".csv": _write_csv, ".parquet": _write_parquet, ".jsonl": _write_json_lines}
+
+
+def deliver(
+    schema: pa.Schema, chunks: Iterable[pa.Table], out: str | os.PathLike[str] | None
+) -> pa.Table | None:
+    """Return the table or, with `out`, write it. A failure leaves an older file as it was."""
+    if out is None:
+        return pa.concat_tables([schema.empty_table(), *chunks])
+    file = Path(out).expanduser()
+    if file.suffix.lower() not in WRITERS:
+        raise UserError(f"out={out} must end in one of {', '.join(WRITERS)}")
+    with drafted(file) as draft, draft.open("wb") as stream:
+        WRITERS[file.suffix.lower()](stream, schema, chunks)
+    return None

@@ -1,0 +1,102 @@
+"""Checkpoints, stored by global row, so that any number of ranks and any layout can read them."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from bundlerec.data.stream import share_of
+from bundlerec.errors import DivergedError, UserError
+from bundlerec.parallel.world import World
+from bundlerec.storage import describe_files, publish, read_manifest, sync_files, write_manifest
+from bundlerec.training.learner import Piece
+
+KEPT = 2
+
+
+class Checkpoints:
+    """All ranks call `save` and `load`, and all must see the same folder."""
+
+    def __init__(self, folder: Path, world: World) -> None:
+        self._folder, self._world = folder, world
+
+    def saved(self) -> list[Path]:
+        """Oldest first."""
+        return sorted(self._folder.glob("step-*"))
+
+    def _my_part(self, piece: Piece, table_rows: int) -> tuple[Any, int]:
+        """What this rank writes of a piece, and its first global row. Replicas share the writing."""
+        if piece.rows is None:
+            return (piece.tensor if self._world.is_main else None), 0
+        mine = share_of(table_rows, self._world.rank, self._world.size)
+        return piece.tensor[mine.start - piece.rows.start : mine.stop - piece.rows.start], mine.start
+
+    def save(self, step: int, pieces: Sequence[Piece], progress: dict[str, Any]) -> None:
+        world, draft = self._world, self._folder / "partial"
+        ends = world.gather([piece.rows.stop if piece.rows is not None else 0 for piece in pieces])
+        world.on_main(lambda: self._make_empty(draft))
+        file, first_rows = draft / f"rank-{world.rank:05d}.safetensors", {}
+        with world.together():
+            tensors = {}
+            for piece, table_ends in zip(pieces, zip(*ends, strict=True), strict=True):
+                part, first_row = self._my_part(piece, max(table_ends))
+                if part is None:
+                    continue
+                # A finite loss can still give a gradient that is not, and that must not replace good weights.
+                if part.numel() and not all(end.isfinite() for end in part.aminmax()):
+                    raise DivergedError(f"{piece.name} is not finite after step {step}")
+                tensors[piece.name], first_rows[piece.name] = part.cpu().contiguous(), first_row
+            try:
+                save_file(tensors, file)
+            except SafetensorError as error:
+                raise UserError(f"cannot write {file}: {error}") from error
+            sync_files([file])
+            entry = describe_files([file])[file.name] | {"first_rows": first_rows}
+        files = dict(world.gather((file.name, entry)))
+
+        def commit() -> None:
+            write_manifest(draft, "checkpoint", {"progress": progress}, files)
+            publish(draft, self._folder / f"step-{step:012d}")
+            for old in self.saved()[:-KEPT]:
+                shutil.rmtree(
+                    old.rename(draft)
+                )  # renamed first, so that half of one is never taken for whole
+
+        world.on_main(commit)
+
+    @staticmethod
+    def _make_empty(folder: Path) -> None:
+        if folder.exists():
+            shutil.rmtree(folder)
+        folder.mkdir(parents=True)
+
+    def _newest(self) -> tuple[Path, dict[str, Any]] | None:
+        saved = self.saved()
+        try:
+            return (saved[-1], read_manifest(saved[-1], "checkpoint")) if saved else None
+        except UserError as error:
+            raise UserError(f"{error}. Delete {saved[-1]} to go on from the checkpoint before it") from error
+
+    def load(self, pieces: Sequence[Piece]) -> dict[str, Any] | None:
+        """Fill `pieces` from the newest checkpoint and return its progress, if there is one."""
+        newest = self._world.on_main(self._newest)
+        if newest is None:
+            return None
+        folder, manifest = newest
+        for name, entry in manifest["files"].items():
+            with safe_open(folder / name, framework="pt") as file:
+                for piece in pieces:
+                    if (first := entry["first_rows"].get(piece.name)) is None:
+                        continue
+                    stored = file.get_tensor(piece.name)  # mapped: only the rows copied are read
+                    if piece.rows is None:
+                        piece.tensor.copy_(stored)
+                        continue
+                    start, stop = max(first, piece.rows.start), min(first + len(stored), piece.rows.stop)
+                    if start < stop:
+                        rows = slice(start - piece.rows.start, stop - piece.rows.start)
+                        piece.tensor[rows] = stored[start - first : stop - first]
+        return manifest["progress"]

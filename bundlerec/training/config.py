@@ -1,0 +1,126 @@
+"""The settings of a run, composed by Hydra and validated by their types."""
+
+import difflib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import resources
+from typing import Any, Self
+
+from hydra import compose, initialize_config_module
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import Field, NonNegativeFloat, PositiveInt, SerializeAsAny, field_validator
+
+from bundlerec.errors import UserError
+from bundlerec.evaluation.metrics import METRICS
+from bundlerec.models import DEFAULT_MODEL, MODELS, model_class, model_config
+from bundlerec.models.base import ModelConfig
+from bundlerec.parallel.layout import Layout
+from bundlerec.parallel.world import Device
+from bundlerec.settings import Settings
+
+
+class TrainConfig(Settings):
+    model: SerializeAsAny[ModelConfig]
+    seed: int = Field(
+        0, ge=0, lt=2**32, description="decides the initial weights, the order and all sampling"
+    )
+    epochs: PositiveInt = Field(200, description="the most epochs, over all phases")
+    monitor: list[str] = Field(
+        ["recall@20", "ndcg@20"],
+        min_length=1,
+        description="the validation metrics whose sum picks the best epoch",
+    )
+    device: Device = Field("auto", description="auto: cuda if torch sees a GPU")
+    parallel: Layout = Layout()
+    checkpoint_seconds: NonNegativeFloat = Field(
+        30, description="time between checkpoints; 0 saves every step"
+    )
+    progress: bool = Field(True, description="show progress bars, if stderr is a terminal")
+
+    @field_validator("monitor")
+    @classmethod
+    def _known_metrics(cls, names: list[str]) -> list[str]:
+        if not set(names) <= set(METRICS):
+            raise ValueError(f"choose among {', '.join(METRICS)}")
+        return names
+
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any]) -> Self:
+        return cls.checked({**values, "model": model_config(values["model"])})
+
+    def decisive(self) -> dict[str, Any]:
+        """The settings that decide the result, by dotted name. The others may change when a run resumes."""
+        return dict(
+            flatten(self.model_dump(exclude={"device", "parallel", "checkpoint_seconds", "progress"}))
+        )
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def as_override(key: str, value: Any) -> str:
+    return f"{key}={json.dumps(value)}"
+
+
+def experiments() -> list[str]:
+    files = resources.files("bundlerec.configs").joinpath("experiment").iterdir()
+    return sorted(file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml"))
+
+
+def _compose(overrides: Sequence[str]) -> dict[str, Any]:
+    # The typed configs hold the defaults, and Hydra gets them from there.
+    store = ConfigStore.instance()
+    defaults = TrainConfig(model=ModelConfig(name=DEFAULT_MODEL)).model_dump(exclude={"model"})
+    store.store(name="bundlerec_defaults", node=defaults)
+    for name, model in MODELS.items():
+        store.store(group="model", name=name, node=model.Config(name=name).model_dump())
+
+    # Hydra is a singleton, and the caller may be a Hydra application itself.
+    callers_hydra, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
+    try:
+        with initialize_config_module("bundlerec.configs", version_base="1.3"):
+            values: Any = OmegaConf.to_container(compose("train", list(overrides)), resolve=True)
+            return values
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UserError(f"bad settings: {str(error).splitlines()[0]}") from error
+    finally:
+        GlobalHydra.instance().hydra = callers_hydra
+
+
+def compose_config(overrides: Sequence[str]) -> TrainConfig:
+    choices, keys = [], []
+    for text in overrides:
+        try:
+            override = OverridesParser.create().parse_override(text)
+        except HydraException:
+            raise UserError(f"cannot read the setting {text}: write key=value, or key='value'") from None
+        if override.is_sweep_override():
+            raise UserError(f"{text} gives several values; write a list as key=[a,b]")
+        if override.key_or_group == "model":
+            model_class(override.value())
+        elif override.key_or_group != "experiment":
+            keys.append(override.key_or_group)
+            continue
+        elif override.value() not in experiments():
+            raise UserError(f"{text} is unknown; the experiments are {', '.join(experiments())}")
+        choices.append(text)
+
+    values = _compose(choices)
+    known = [name for name, _ in flatten(values) if name != "model.name"]
+    for key in keys:
+        if key not in known:
+            candidates = [*known, "model", "experiment", "data", "out"]
+            close = [name for name in known if name.endswith(f".{key}")]
+            close += difflib.get_close_matches(key, candidates, n=1)
+            raise UserError(f"unknown setting {key}" + (f"; did you mean {close[0]}?" if close else ""))
+    return TrainConfig.from_values(_compose(overrides) if keys else values)

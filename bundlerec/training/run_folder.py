@@ -1,0 +1,61 @@
+"""A run's folder belongs to one set of settings, one data set and one job at a time."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import yaml
+from filelock import FileLock, Timeout
+
+from bundlerec.errors import UserError
+from bundlerec.storage import drafted
+from bundlerec.training.config import TrainConfig
+
+CONFIG_FILE = "config.yaml"
+LOCK_FILE = ".lock"
+
+
+def _check(folder: Path, config: TrainConfig, fingerprint: str) -> None:
+    file, remedy = folder / CONFIG_FILE, "Choose another out=, or delete that folder"
+    if not file.exists():
+        if folder.exists() and not folder.is_dir():
+            raise UserError(f"out={folder} is a file, and a run needs a folder")
+        if any(not entry.name.startswith(".") for entry in folder.glob("*")):
+            raise UserError(f"out={folder} holds files that are not a run. Choose a new or empty folder")
+        return
+    try:
+        stored = yaml.safe_load(file.read_bytes())
+        data = stored.pop("data")
+        name, same_data = data["name"], data["fingerprint"] == fingerprint
+        before = TrainConfig.from_values(stored).decisive()
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError, UserError) as error:
+        raise UserError(f"{file} is damaged, or is not the config of a run. {remedy}") from error
+    if not same_data:
+        raise UserError(f"out={folder} holds a run on other data ({name}, as it was then). {remedy}")
+    for key, value in config.decisive().items():
+        if before.get(key) != value:
+            raise UserError(f"out={folder} holds a run with {key}={before.get(key)}, not {value}. {remedy}")
+
+
+@contextmanager
+def claim(folder: Path, config: TrainConfig, data: str, fingerprint: str) -> Iterator[None]:
+    """Hold the folder for this run. A folder that is refused is left untouched."""
+    _check(folder, config, fingerprint)
+    lock = FileLock(folder / LOCK_FILE, timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise UserError(f"out={folder} is in use by another job") from None
+    try:
+        _check(folder, config, fingerprint)  # another job may have come and gone since the first look
+        for leftover in folder.glob(".model.*.partial"):
+            shutil.rmtree(leftover)
+        if not (folder / CONFIG_FILE).exists():
+            values = {"data": {"name": data, "fingerprint": fingerprint}, **config.model_dump()}
+            with drafted(folder / CONFIG_FILE) as draft:
+                draft.write_text(yaml.safe_dump(values, sort_keys=False), encoding="utf-8")
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Start one node's ranks. Run it on every node, with the same arguments:
+#
+#   NNODES=2 NODE_RANK=0 MASTER_ADDR=node0 launcher/node.sh train data=youshu out=/shared/runs/a
+#
+# NNODES, NODE_RANK   how many nodes there are (default 1), and which this is, from 0
+# MASTER_ADDR         node 0, as the other nodes reach it
+# MASTER_PORT         default 29500. It has no authentication: use a network that you trust.
+# NPROC_PER_NODE      default: a rank for each GPU, or one if there is none
+# BUNDLEREC_VENV      the environment of setup.sh (default: .venv in the checkout, else the active one)
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+python=${BUNDLEREC_VENV:-$root/.venv}/bin/python
+[[ -n ${BUNDLEREC_VENV:-} || -x $python ]] || python=python3
+
+nodes=${NNODES:-1}
+if ((nodes > 1)) && [[ -z ${MASTER_ADDR:-} || -z ${NODE_RANK:-} ]]; then
+    echo "$0: with NNODES=$nodes, set MASTER_ADDR and NODE_RANK too" >&2
+    exit 2
+fi
+ranks=${NPROC_PER_NODE:-$("$python" -c 'import torch; print(max(torch.cuda.device_count(), 1))')}
+# torchrun would give each rank one thread, however many cores there are.
+cores=$(nproc)
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cores > ranks ? cores / ranks : 1))}
+
+exec "$python" -m torch.distributed.run \
+    --nnodes "$nodes" --node-rank "${NODE_RANK:-0}" --nproc-per-node "$ranks" \
+    --master-addr "${MASTER_ADDR:-127.0.0.1}" --master-port "${MASTER_PORT:-29500}" \
+    -m bundlerec "$@"
