@@ -17,9 +17,7 @@ from bundlerec.cli.printing import print_arrow, print_metrics, say
 def run(arguments: Arguments) -> None:
     paths, overrides = arguments.split(out=TEXT)
     result = bundlerec.demo(*overrides, **paths)
-    say(
-        "A generated shop. Each id starts with the taste planted in it, which the model cannot see.\n"
-    )
+    say("A generated shop. Each id starts with the taste planted in it, which the model cannot see.\n")
     print_metrics(result.metrics)
     say()
     print_arrow(result.recommendations)

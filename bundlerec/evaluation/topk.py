@@ -26,15 +26,20 @@ class Ranking:
 
 
 def _sort_keys(scores: Tensor, tie_breaks: Tensor) -> Tensor:
-    """Integers that order as (score, tie-break) does."""
+    """Integers that order as (score, tie-break) does. A negative tie-break wraps round to the top."""
     bits = (scores + 0.0).view(torch.int32)  # adding zero turns -0.0 into 0.0
-    return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).long().bitwise_left_shift_(32).bitwise_or_(tie_breaks)
+    return (
+        (bits ^ ((bits >> 31) & 0x7FFFFFFF))
+        .long()
+        .bitwise_left_shift_(32)
+        .bitwise_or_(tie_breaks & 0x7FFFFFFF)
+    )
 
 
 class Ranker:
     """Ranks the whole catalogue, less the bundles that a user has.
 
-    Equal scores are ordered by a fixed shuffle of the bundles that is scrambled for each user, so
+    Equal scores are ordered by a fixed shuffle of the bundles that each user starts at their own place, so
     neither low ids nor any one bundle gains from a tie.
     """
 
@@ -58,7 +63,8 @@ class Ranker:
         ] = -torch.inf
 
         self._shuffle = shuffle = self._shuffle.to(device)
-        scramble = torch.from_numpy((hashed("ties", query.users) >> 33).astype(np.int32)).to(device)[:, None]
+        starts = torch.from_numpy((hashed("ties", query.users) % len(shuffle)).astype(np.int32))
+        start = starts.to(device)[:, None]
         k = min(k, len(shuffle))
         # One more than k shows whether a tie crosses the cut. Only those rows need keys for every bundle.
         best, bundles = scores.topk(min(k + 1, len(shuffle)))
@@ -66,8 +72,8 @@ class Ranker:
             raise DivergedError("the model's scores are not finite")
         if k < len(shuffle):
             crossing = (best[:, k - 1] == best[:, k]).nonzero()[:, 0]
-            bundles[crossing] = _sort_keys(scores[crossing], shuffle ^ scramble[crossing]).topk(k + 1).indices
-        order = _sort_keys(best, shuffle[bundles] ^ scramble).argsort(descending=True)[:, :k]
+            bundles[crossing] = _sort_keys(scores[crossing], shuffle - start[crossing]).topk(k + 1).indices
+        order = _sort_keys(best, shuffle[bundles] - start).argsort(descending=True)[:, :k]
         best = best[:, :k]
         bundles = bundles.gather(1, order).masked_fill_(best == -torch.inf, -1)
         return Ranking(bundles.cpu().numpy(), best.cpu().numpy(), fallback)

@@ -1,12 +1,12 @@
 """BGCN (Chang et al., SIGIR 2020). Equation numbers are the paper's."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from bundlerec.data.shards import Records
@@ -30,14 +30,15 @@ class BgcnConfig(LearnedConfig):
     normalisation: Normalisation = Field("symmetric", description="of the graph; the paper prints mean")
     carry: bool = Field(True, description="a layer passes its input on beside its output")
     unit_length: bool = Field(True, description="layer outputs and pooled bundles are scaled to unit length")
-    message_dropout: float = Field(0.3, ge=0, lt=1, description="share of a layer's outputs dropped")
+    message_dropout: float = Field(0.2, ge=0, lt=1, description="share of a layer's outputs dropped")
     node_dropout: float = Field(0.0, ge=0, lt=1, description="share of nodes that send no message")
     loss: Literal["softmax", "bpr"] = Field("softmax", description="the two agree at one negative")
-    negatives: PositiveInt = Field(16, le=1024, description="negative bundles for each pair")
+    temperature: PositiveFloat = Field(1.3, description="the loss divides scores by it")
+    negatives: PositiveInt = Field(32, le=1024, description="negative bundles for each pair")
     hard_negatives: HardNegatives = Field("both", description="the second phase's sampler; none skips it")
     hard_share: float = Field(0.1, ge=0, le=1, description="share of that phase's negatives that are hard")
     l2: NonNegativeFloat = Field(0.0, description="L2 penalty on the batch's propagated vectors")
-    weight_decay: NonNegativeFloat = Field(1e-6, description="L2 penalty on all weights, in the optimizer")
+    weight_decay: NonNegativeFloat = Field(3e-5, description="L2 penalty on all weights, in the optimizer")
 
 
 class Level(nn.Module):
@@ -47,7 +48,7 @@ class Level(nn.Module):
         super().__init__()
         self.name, self.graph, self.config = name, graph, config
         widths = [config.dim * (depth + 1 if config.carry else 1) for depth in range(config.layers)]
-        self.layers = nn.ModuleList(nn.Linear(width, config.dim) for width in widths)
+        self.layers: Any = nn.ModuleList(nn.Linear(width, config.dim) for width in widths)
         self.message_dropout = Dropout(config.message_dropout)
         self.node_dropout = Dropout(config.node_dropout)
 
@@ -114,8 +115,10 @@ class Bgcn(Model):
     def losses(self, rows: Mapping[str, Tensor], inputs: Mapping[str, Tensor], step: Step) -> dict[str, Loss]:
         users, bundles = self.vectors(rows, step)
         users, compared = users.index_select(0, inputs["users"]), inputs["bundles"]
-        scores = sampled_dots(users, bundles, compared)
-        losses = {self.config.loss: RANKING_LOSSES[self.config.loss](scores, inputs["usable"])}
+        scores = sampled_dots(users, bundles, compared) / self.config.temperature
+        losses: dict[str, Tensor] = {
+            self.config.loss: RANKING_LOSSES[self.config.loss](scores, inputs["usable"])
+        }
         if self.config.l2:
             # Each user, positive and negative of (6) counts once for each of the two scores that it is in.
             squares = bundles.square().sum(1)[compared]

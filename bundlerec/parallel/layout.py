@@ -31,6 +31,7 @@ class Layout(Settings):
 
     def import_libraries(self, world: World) -> None:
         if self.tables == "torchrec":
+            os.environ.setdefault("LOCAL_WORLD_SIZE", str(world.size))
             require("torchrec")
         if self.engine == "deepspeed":
             # DeepSpeed reads both from the environment, the first as it is imported.

@@ -30,11 +30,16 @@ def set_adam_steps(adam: torch.optim.Adam | None, steps: int) -> None:
         state["step"].fill_(steps)
 
 
+def padded_width(width: int) -> int:
+    """FBGEMM stores rows in multiples of four values, and averages their squares over all of those."""
+    return -(-width // 4) * 4
+
+
 def rowwise_adagrad(
     weight: Tensor, squares: Tensor, rows: Tensor | slice, gradient: Tensor, lr: float, weight_decay: float
 ) -> None:
     """Step the given unique rows, as FBGEMM's fused kernel does: one sum of squares for each row."""
     if weight_decay:
         gradient = gradient.add(weight[rows], alpha=weight_decay)
-    squares[rows] += gradient.square().mean(1)
+    squares[rows] += gradient.square().sum(1) / padded_width(weight.shape[1])
     weight[rows] -= gradient * (lr / (squares[rows].sqrt() + ADAGRAD_EPSILON))[:, None]

@@ -1,5 +1,7 @@
 """Tables sharded row-wise by TorchRec. Import this module only after `require("torchrec")`."""
 
+import logging
+import warnings
 from collections.abc import Mapping
 
 import fbgemm_gpu
@@ -7,7 +9,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
-from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
 from torch import Tensor
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
@@ -16,15 +17,22 @@ from torchrec.distributed.types import ShardingEnv
 
 from bundlerec.data.stream import share_of
 from bundlerec.models.base import LearnedConfig, TableSpec
-from bundlerec.parallel.optimizers import ADAGRAD_EPSILON, adam_moments, make_adam
+from bundlerec.parallel.optimizers import ADAGRAD_EPSILON, adam_moments, make_adam, padded_width
 from bundlerec.parallel.tables import Tables, initialise
 from bundlerec.parallel.world import World
+
+# Notices about TorchRec's own internals, on which a user cannot act.
+for _logger in ("torchrec.distributed.utils", "torch.fx._symbolic_trace"):
+    logging.getLogger(_logger).setLevel(logging.ERROR)
+warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+warnings.filterwarnings("ignore", "fbgemm::dense_embedding_codegen_lookup_function: an autograd kernel")
 
 
 class _ShardedTable:
     """One table in a collection of its own, so that each can be asked for a different number of rows."""
 
     def __init__(self, name: str, spec: TableSpec, config: LearnedConfig, world: World) -> None:
+        name = f"{name}_table"  # TorchRec makes it an attribute of a ModuleDict, which has `items` already
         self.name, self.spec, self.world = name, spec, world
         # The CPU build of FBGEMM has no CUDA kernels, so with it the rows stay on the host.
         self.device = torch.device("cpu") if fbgemm_gpu.__variant__ == "cpu" else world.device
@@ -35,15 +43,16 @@ class _ShardedTable:
         # Padding the table gives every rank a shard of the same size, and none an empty one.
         padded_rows = -(-spec.rows // world.size) * world.size
         table = EmbeddingBagConfig(
-            name=name, num_embeddings=padded_rows, embedding_dim=spec.width, feature_names=[name]
+            name=name,
+            num_embeddings=padded_rows,
+            embedding_dim=padded_width(spec.width),
+            feature_names=[name],
         )
         collection = EmbeddingBagCollection([table], device=torch.device("meta"))
         fused_optimizer = {
             "optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
             "learning_rate": config.adagrad_lr,
             "eps": ADAGRAD_EPSILON,
-            "weight_decay": config.weight_decay,
-            "weight_decay_mode": WeightDecayMode.L2,
         }
         sharder = EmbeddingBagCollectionSharder(fused_params=fused_optimizer if self.fused else None)
         plan = construct_module_sharding_plan(
@@ -66,12 +75,17 @@ class _ShardedTable:
         bags = max(1, *self.world.gather(len(ids)))
         lengths = F.pad(torch.ones(len(ids), dtype=torch.int32, device=self.device), (0, bags - len(ids)))
         features = KeyedJaggedTensor([self.name], ids.to(self.device), lengths=lengths)
-        return self.module(features).wait().values()[: len(ids)].to(self.world.device)
+        return self.module(features).wait().values()[: len(ids), : self.spec.width].to(self.world.device)
 
     def gather(self) -> Tensor:
-        whole = self.shard.new_empty(len(self.shard) * self.world.size, self.spec.width)
+        whole = self.shard.new_empty(len(self.shard) * self.world.size, self.shard.shape[1])
         dist.all_gather(list(whole.chunk(self.world.size)), self.shard, group=self.group)
         return whole
+
+    def unpadded(self, whole: Tensor) -> Tensor:
+        if whole.shape != (self.spec.rows, self.spec.width):
+            whole = whole[: self.spec.rows, : self.spec.width]
+        return whole.to(self.world.device)
 
     def scatter_gradient(self, gradient: Tensor) -> Tensor:
         """The mean over ranks of this rank's rows of a gathered table's gradient."""
@@ -84,11 +98,11 @@ class ShardedTables(Tables):
     def __init__(
         self, specs: Mapping[str, TableSpec], config: LearnedConfig, seed: int, world: World
     ) -> None:
-        self._world = world
+        self._world, self._weight_decay = world, config.weight_decay
         self._tables = {name: _ShardedTable(name, spec, config, world) for name, spec in specs.items()}
         self._gathered: dict[str, Tensor] = {}
         for name, table in self._tables.items():
-            initialise(table.shard.zero_(), name, table.spec, table.rows, seed)
+            initialise(table.shard.zero_()[:, : table.spec.width], name, table.spec, table.rows, seed)
         if config.table_optimizer == "adam":
             self.adam = make_adam((t.shard for t in self._tables.values()), config.lr, config.weight_decay)
 
@@ -97,27 +111,32 @@ class ShardedTables(Tables):
 
     def state(self, name: str) -> dict[str, Tensor]:
         table = self._tables[name]
-        moments = adam_moments(self.adam, table.shard) if self.adam else {"squares": table.squares}
-        return {
-            part: tensor[: len(table.rows)] for part, tensor in {"weight": table.shard, **moments}.items()
-        }
+        matrices = {"weight": table.shard, **(adam_moments(self.adam, table.shard) if self.adam else {})}
+        state = {part: matrix[: len(table.rows), : table.spec.width] for part, matrix in matrices.items()}
+        return state if self.adam else state | {"squares": table.squares[: len(table.rows)]}
 
+    @torch.no_grad()
     def read(self, name: str, ids: Tensor | None) -> Tensor:
         table = self._tables[name]
-        with torch.no_grad():
-            return (
-                table.gather()[: table.spec.rows].to(self._world.device)
-                if ids is None
-                else table.look_up(ids)
-            )
+        return table.unpadded(table.gather()) if ids is None else table.look_up(ids)
 
     def fetch(self, name: str, ids: Tensor | None) -> Tensor:
         table = self._tables[name]
         if ids is None and not table.fused:
             # Gathering the shards is about three times as fast as looking up every row.
             self._gathered[name] = whole = table.gather().requires_grad_()
-            return whole[: table.spec.rows].to(self._world.device)
-        return table.look_up(torch.arange(table.spec.rows) if ids is None else ids)
+            return table.unpadded(whole)
+        rows = table.look_up(torch.arange(table.spec.rows) if ids is None else ids)
+        if table.fused and self._weight_decay:
+            # FBGEMM's CPU kernel ignores its own weight decay, so it goes into the gradient here.
+            decay = rows.detach() * (self._weight_decay * (1 if ids is None else self._shares(ids)))
+            rows.register_hook(lambda gradient: gradient + decay)
+        return rows
+
+    def _shares(self, ids: Tensor) -> Tensor:
+        """For each id, a weight whose mean over all ranks is 1, however many of them asked for it."""
+        asked, times = torch.cat(self._world.gather(ids.cpu())).unique(return_counts=True)
+        return (self._world.size / times[torch.searchsorted(asked, ids.cpu())]).to(ids.device)[:, None]
 
     def step(self) -> None:
         if not self.adam:

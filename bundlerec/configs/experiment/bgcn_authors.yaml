@@ -10,6 +10,7 @@ model:
   unit_length: true
   message_dropout: 0.3
   loss: bpr
+  temperature: 1.0
   negatives: 1
   hard_negatives: none
   hard_share: 0.8

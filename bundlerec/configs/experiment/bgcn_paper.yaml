@@ -10,6 +10,7 @@ model:
   carry: false
   unit_length: false
   loss: bpr
+  temperature: 1.0
   negatives: 1
   hard_share: 0.8
   lr: 0.003

@@ -1,0 +1,38 @@
+"""What the benchmarks share."""
+
+import multiprocessing
+import platform
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+from bundlerec.parallel.world import choose_device
+
+
+def in_new_process(function, *arguments):
+    """Contenders share no allocator state, cache or memory peak."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def describe_machine():
+    device = choose_device("auto")
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+    print(f"{hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}\n", flush=True)
+
+
+class Targets:
+    """Prints each figure beside its target. `finish` exits with status 1 if one was missed."""
+
+    def __init__(self):
+        self._missed = False
+
+    def check(self, name, value, at_least=None, at_most=None):
+        met = value >= at_least if at_most is None else value <= at_most
+        self._missed |= not met
+        target = f"at least {at_least:g}" if at_most is None else f"at most {at_most:g}"
+        print(f"{'met   ' if met else 'MISSED'}  {name}: {value:.4g} ({target})", flush=True)
+
+    def finish(self):
+        sys.exit(self._missed)

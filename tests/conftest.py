@@ -1,0 +1,62 @@
+import logging
+import os
+
+import pytest
+from hypothesis import settings
+
+import bundlerec
+from bundlerec.cli import main
+from bundlerec.data.dataset import write_dataset
+from bundlerec.data.generated import generate_shop
+from tests.support import ROOT, SMALL, write_benchmark_files
+
+settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _environment(tmp_path_factory):
+    os.environ["BUNDLEREC_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """A cache of the test's own."""
+    monkeypatch.setenv("BUNDLEREC_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def shop():
+    return generate_shop(SMALL, named=True)
+
+
+@pytest.fixture(scope="session")
+def data(shop, tmp_path_factory):
+    return write_dataset(shop, tmp_path_factory.mktemp("data") / "shop")
+
+
+@pytest.fixture
+def files(shop, tmp_path):
+    return write_benchmark_files(shop, tmp_path / "files")
+
+
+@pytest.fixture(scope="session")
+def run(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "bgcn"
+    bundlerec.train(model="bgcn", data=data, out=folder, device="cpu")
+    return folder
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process, and returns its status, stdout and stderr."""
+
+    def call(*words):
+        capsys.readouterr()
+        return main([str(word) for word in words]), *capsys.readouterr()
+
+    yield call
+    logger = logging.getLogger("bundlerec")
+    logger.handlers, logger.propagate = [], True

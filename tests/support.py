@@ -1,0 +1,99 @@
+"""What several test files need."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from bundlerec.data.csr import Csr
+from bundlerec.data.generated import ShopShape
+from bundlerec.data.shop import Relations
+
+ROOT = Path(__file__).parent.parent
+# No count divides by 2 or 3, so that shards are uneven.
+SMALL = ShopShape(users=301, bundles=97, items=203, user_bundle_pairs=3000, user_item_pairs=3000, tastes=4)
+BUNDLEREC = [sys.executable, "-m", "bundlerec"]
+
+
+def need(condition, reason):
+    if not condition:
+        (pytest.fail if os.environ.get("BUNDLEREC_SKIP_NOTHING") else pytest.skip)(reason)
+
+
+def need_distributed():
+    need(all(map(importlib.util.find_spec, ["torchrec", "deepspeed"])), "needs the `distributed` extra")
+
+
+def public_data(name):
+    folder = Path(os.environ.get("BUNDLEREC_DATA", "."), name)
+    need(folder.is_dir(), f"needs {name} in BUNDLEREC_DATA")
+    return folder
+
+
+def dense(relation):
+    matrix = np.zeros((len(relation), relation.columns))
+    for row in range(len(relation)):
+        matrix[row, relation.indices[relation.indptr[row] : relation.indptr[row + 1]]] = 1
+    return matrix
+
+
+def sparse(matrix):
+    return Csr.from_pairs(*np.nonzero(matrix), np.shape(matrix))
+
+
+def awkward_relations(seed=0, users=9, bundles=8, items=12):
+    """Random, with a user who has nothing, an empty bundle, a bundle that overlaps none, and a lone item."""
+    rng = np.random.default_rng(seed)
+    x, y, z = (rng.random(shape) < 0.35 for shape in [(users, bundles), (users, items), (bundles, items)])
+    x[0] = y[0] = z[0] = z[1] = z[:, 0] = z[:, 1] = y[:, 1] = False
+    z[1, 0] = True
+    return Relations.build(sparse(x), sparse(y), sparse(z))
+
+
+def write_benchmark_files(shop, folder):
+    relations = shop.relations
+    folder.mkdir(parents=True)
+    (folder / "shop_data_size.txt").write_text(f"{relations.users}\t{relations.bundles}\t{relations.items}\n")
+    for name, relation in {
+        "user_bundle_train": relations.user_bundle,
+        "user_bundle_tune": shop.held_out["valid"],
+        "user_bundle_test": shop.held_out["test"],
+        "user_item": relations.user_item,
+        "bundle_item": relations.bundle_item,
+    }.items():
+        np.savetxt(folder / f"{name}.txt", np.argwhere(dense(relation)), fmt="%d", delimiter="\t")
+    return folder
+
+
+def snapshot(folder):
+    return {
+        path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")
+    }
+
+
+def flip_a_bit(file, position=-1):
+    content = bytearray(file.read_bytes())
+    content[position] ^= 1
+    file.write_bytes(content)
+
+
+def curves(run):
+    events = EventAccumulator(str(run / "tensorboard"), size_guidance={"scalars": 0}).Reload()
+    return {tag: [(e.step, e.value) for e in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+
+
+def run_process(command, **options):
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300, **options)
+
+
+def on_loopback_only(script):
+    """A shell command that runs where loopback is the only network: torchrun listens on every interface."""
+    isolated = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"]), "bash", "-c"]
+    probe = run_process(["env", *isolated, "ip link set lo up"])
+    need(probe.returncode == 0, f"needs a network namespace: {probe.stderr}")
+    return [*isolated, f"ip link set lo up; export GLOO_SOCKET_IFNAME=lo; {script}"]

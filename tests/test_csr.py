@@ -1,0 +1,37 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
+
+from bundlerec.data.csr import Csr
+from tests.support import dense, sparse
+
+matrices = arrays(bool, array_shapes(min_dims=2, max_dims=2, max_side=20))
+
+
+@given(matrices)
+def test_membership(matrix):
+    rows, columns = np.arange(-1, len(matrix)), np.arange(-1, matrix.shape[1])
+    assert (sparse(matrix).contains(rows[:, None], columns) == np.pad(matrix, (1, 0))).all()
+
+
+@given(matrices)
+def test_evenly_spaced_draws_reach_each_missing_column_once(matrix):
+    for row, present in enumerate(matrix):
+        missing = np.flatnonzero(~present).tolist() or [-1]
+        chances = (np.arange(len(missing)) + 0.5) / len(missing)
+        assert sparse(matrix).draw_non_member(np.array([row]), chances).tolist() == missing
+
+
+@given(matrices, st.data())
+def test_algebra(matrix, data):
+    other = data.draw(arrays(bool, matrix.shape))
+    rows = np.array(data.draw(st.lists(st.integers(0, len(matrix) - 1))), int)
+    assert (dense(sparse(matrix)[rows]) == matrix[rows]).all()
+    assert (dense(sparse(matrix) | sparse(other)) == matrix | other).all()
+    assert (dense(sparse(matrix) @ sparse(other).transposed()) == matrix @ other.T).all()
+    assert (dense(Csr.stack([sparse(matrix), sparse(other)])) == np.vstack([matrix, other])).all()
+
+
+def test_a_pair_repeated_256_times_is_kept_once():
+    assert Csr.from_pairs(np.zeros(256, int), np.ones(256, int), (1, 2)).indices.tolist() == [1]

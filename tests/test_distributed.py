@@ -1,0 +1,271 @@
+"""Real ranks against one process."""
+
+import itertools
+import json
+import os
+import sys
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import bundlerec
+from bundlerec import UserError
+from bundlerec.data.dataset import Dataset
+from bundlerec.data.stream import batches
+from bundlerec.models.base import LearnedConfig, Step, TableSpec
+from bundlerec.parallel.layout import Layout
+from bundlerec.parallel.world import World, join_world
+from bundlerec.training.checkpoints import Checkpoints
+from bundlerec.training.config import compose_config
+from bundlerec.training.learner import Learner
+from tests.ranks import on_ranks
+from tests.support import ROOT, curves, need_distributed, on_loopback_only, run_process
+
+ALONE = World(torch.device("cpu"))
+EMBEDDED = ("local", "plain")
+LAYOUTS = list(itertools.product(["torchrec", "replicated"], ["deepspeed", "plain"]))
+OPTIMIZERS = ["adam", "adagrad"]
+NO_NOISE = {"bgcn": ["model.message_dropout=0", "model.l2=0.001", "model.layers=2", "model.hard_share=0.8"]}
+TOLERANCE = {"rtol": 1e-3, "atol": 5e-5}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _libraries():
+    need_distributed()
+
+
+def make_learner(data, name, layout, optimizer, world):
+    settings = [
+        f"model={name}",
+        *NO_NOISE[name],
+        "model.dim=8",
+        "model.lr=0.003",
+        f"model.table_optimizer={optimizer}",
+    ]
+    layout = Layout(tables=layout[0], engine=layout[1])
+    return Learner(compose_config(settings).model, Dataset(data).shop.relations, layout, 0, world)
+
+
+def take_steps(learner, data, numbers):
+    shards, world, phases = Dataset(data).streams[learner.model.stream], learner.world, learner.model.phases
+    losses = []
+    for number in numbers:
+        size = 1 if number == 7 else 50  # one record leaves the other ranks with none
+        batch = next(batches(shards, size, 0, number, 0, world.rank, world.size))
+        losses.append(learner.step(batch.records, Step(0, number, phases[number % len(phases)])))
+    return losses
+
+
+def state_of(learner):
+    return {piece.name: (piece.tensor.clone(), piece.rows) for piece in learner.pieces()}
+
+
+def assert_same_state(ranks, whole, **tolerance):
+    for state in ranks:
+        assert state.keys() == whole.keys()
+        for name, (tensor, rows) in state.items():
+            expected = whole[name][0] if rows is None else whole[name][0][rows.start : rows.stop]
+            torch.testing.assert_close(
+                tensor, expected, **tolerance, msg=lambda text, name=name: f"{name}: {text}"
+            )
+
+
+def look_up_some_rows(layout, optimizer, world, askers):
+    """Each asker wants its own rows of two tables, one of them shorter than the number of ranks."""
+    model = torch.nn.Module()
+    model.tables = {"long": TableSpec(4999, 6, 1.0), "short": TableSpec(2, 1, 1.0)}
+    config = LearnedConfig(name="", table_optimizer=optimizer, weight_decay=0.01)
+    tables, engine = Layout(tables=layout[0], engine=layout[1]).place(model, config, 0, world)
+    for step in range(5):
+        loss = 0
+        for name, spec in model.tables.items():
+            wanted = [
+                np.unique(np.random.default_rng([step, a]).integers(spec.rows, size=900 * a)) for a in askers
+            ]
+            ids, times = map(torch.from_numpy, np.unique(np.concatenate(wanted), return_counts=True))
+            loss = loss + (tables.fetch(name, ids).sin().sum(1) * times).sum()
+        engine.backward(loss * world.size)
+        engine.step()
+        tables.step()
+    return [tables.read(name, None) for name in model.tables] + [tables.read("long", torch.tensor([4998, 0]))]
+
+
+def scenarios(data, run, folder):
+    """Everything that the tests ask of one set of ranks, since starting them is the slow part."""
+    results = {}
+    with join_world("cpu") as world:
+        for name, layout, optimizer in itertools.product(NO_NOISE, LAYOUTS, OPTIMIZERS):
+            learner = make_learner(data, name, layout, optimizer, world)
+            losses = take_steps(learner, data, range(20))
+            results[name, layout, optimizer] = losses, state_of(learner)
+            Checkpoints(folder / f"{name}-{layout}-{optimizer}", world).save(20, list(learner.pieces()), {})
+            if layout == LAYOUTS[0]:
+                results["stored", name, optimizer] = {
+                    table: learner.tables.state(table)["weight"].untyped_storage().nbytes()
+                    for table in learner.model.tables
+                }
+                resumed = make_learner(data, name, layout, optimizer, world)
+                Checkpoints(folder.parent / f"{name}-{optimizer}", world).load(list(resumed.pieces()))
+                resumed.set_steps(10)
+                take_steps(resumed, data, range(10, 20))
+                results["resumed", name, optimizer] = state_of(resumed)
+        for layout, optimizer in itertools.product(LAYOUTS[::2], OPTIMIZERS):
+            results["rows", layout, optimizer] = look_up_some_rows(layout, optimizer, world, [world.rank])
+    results["evaluation"] = bundlerec.evaluate(run)
+    results["full run"] = bundlerec.train(model="bgcn", data=data, out=folder / "run")
+    for mistake, settings in {
+        "other seed": {"seed": 1, "out": run},
+        "diverged": {"model.lr": 1e30, "out": folder / "nan"},
+    }.items():
+        with pytest.raises(UserError) as caught:
+            bundlerec.train(model="bgcn", data=data, **settings)
+        results[mistake] = str(caught.value)
+    return results
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+@pytest.fixture(scope="module")
+def alone(data, folder):
+    results = {}
+    for name, optimizer in itertools.product(NO_NOISE, OPTIMIZERS):
+        learner = make_learner(data, name, EMBEDDED, optimizer, ALONE)
+        losses = take_steps(learner, data, range(10))
+        Checkpoints(folder / f"{name}-{optimizer}", ALONE).save(10, list(learner.pieces()), {})
+        results[name, optimizer] = losses + take_steps(learner, data, range(10, 20)), state_of(learner)
+    return results
+
+
+@pytest.fixture(scope="module", params=[2, 3])
+def ranks(request, data, run, folder, alone):
+    return on_ranks(request.param, scenarios, data, run, folder / str(request.param))
+
+
+every_model = pytest.mark.parametrize("name", NO_NOISE)
+every_optimizer = pytest.mark.parametrize("optimizer", OPTIMIZERS)
+
+
+@every_model
+@every_optimizer
+@pytest.mark.parametrize("layout", LAYOUTS, ids="-".join)
+def test_twenty_steps_equal_one_process(ranks, alone, name, layout, optimizer):
+    losses, state = alone[name, optimizer]
+    for rank in ranks:
+        torch.testing.assert_close(rank[name, layout, optimizer][0], losses, rtol=1e-4, atol=1e-6)
+    assert_same_state([rank[name, layout, optimizer][1] for rank in ranks], state, **TOLERANCE)
+
+
+@every_optimizer
+def test_each_rank_stores_only_its_share(ranks, optimizer):
+    for table, count in {"users": 301, "bundles": 97, "items": 203}.items():
+        held = [rank["bgcn", LAYOUTS[0], optimizer][1][f"tables/{table}/weight"][1] for rank in ranks]
+        assert [row for rows in held for row in rows] == list(range(count))
+        for rank in ranks:
+            assert rank["stored", "bgcn", optimizer][table] == -(-count // len(ranks)) * 8 * 4
+
+
+@every_optimizer
+@pytest.mark.parametrize("layout", LAYOUTS[::2], ids="-".join)
+def test_lookups_of_some_rows_equal_one_process(ranks, layout, optimizer):
+    expected = look_up_some_rows(EMBEDDED, optimizer, ALONE, range(len(ranks)))
+    for rank in ranks:
+        torch.testing.assert_close(rank["rows", layout, optimizer], expected)
+
+
+@every_model
+@every_optimizer
+def test_checkpoints_move_between_layouts(ranks, alone, data, folder, name, optimizer):
+    assert_same_state(
+        [rank["resumed", name, optimizer] for rank in ranks], alone[name, optimizer][1], **TOLERANCE
+    )
+    for layout in LAYOUTS:
+        learner = make_learner(data, name, EMBEDDED, optimizer, ALONE)
+        Checkpoints(folder / str(len(ranks)) / f"{name}-{layout}-{optimizer}", ALONE).load(
+            list(learner.pieces())
+        )
+        assert_same_state(
+            [rank[name, layout, optimizer][1] for rank in ranks], state_of(learner), rtol=0, atol=0
+        )
+
+
+def test_the_same_weights_evaluate_alike(ranks, run):
+    expected = bundlerec.evaluate(run)
+    for rank in ranks:
+        for key in ("valid", "test", "baselines"):
+            torch.testing.assert_close(rank["evaluation"][key], expected[key], rtol=1e-9, atol=0)
+
+
+def test_a_full_run_agrees_within_the_spread_of_seeds(ranks, run, data, folder):
+    seeds = [
+        bundlerec.train(model="bgcn", data=data, out=folder / f"seed{seed}", seed=seed) for seed in (1, 2)
+    ]
+    recalls = [metrics["test"]["recall@20"] for metrics in (bundlerec.evaluate(run), *seeds)]
+    assert all(rank["full run"] == ranks[0]["full run"] for rank in ranks)
+    assert abs(ranks[0]["full run"]["test"]["recall@20"] - recalls[0]) <= np.ptp(recalls)
+
+
+def test_every_rank_learns_of_a_mistake(ranks):
+    for rank in ranks:
+        assert "seed=0, not 1" in rank["other seed"]
+        assert "training stopped" in rank["diverged"]
+
+
+def test_two_torchrun_agents_through_the_launcher_equal_one_process(data, tmp_path):
+    settings = ["model=bgcn", "epochs=2", "device=cpu", "model.message_dropout=0", "model.lr=0.003"]
+    node = f"{ROOT}/launcher/node.sh train data={data} out={tmp_path}/nodes {' '.join(settings)}"
+    environment = {"NNODES": "2", "NPROC_PER_NODE": "1", "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
+    script = f"NODE_RANK=1 {node} & NODE_RANK=0 {node} && wait $!"
+    job = run_process(on_loopback_only(script), env=os.environ | environment | {"BUNDLEREC_VENV": sys.prefix})
+    assert job.returncode == 0, job.stderr
+    assert "2 x cpu, torchrec tables, deepspeed engine" in job.stderr
+    assert [line.split()[0] for line in job.stdout.splitlines()] == ["split", *["valid"] * 4, *["test"] * 4]
+
+    metrics = bundlerec.train(*settings, data=data, out=tmp_path / "alone")
+    nodes, alone = tmp_path / "nodes", tmp_path / "alone"
+    torch.testing.assert_close(
+        *(load_file(r / "model/weights.safetensors") for r in (nodes, alone)), rtol=1e-3, atol=1e-3
+    )
+    assert json.loads((nodes / "metrics.json").read_text())["test"] == pytest.approx(
+        metrics["test"], abs=0.005
+    )
+    assert len(list(nodes.rglob("events.*"))) == 1
+    np.testing.assert_allclose(curves(nodes)["loss/total"], curves(alone)["loss/total"], rtol=1e-4)
+
+
+TORCHRUN = f"{sys.executable} -m torch.distributed.run --nproc-per-node 2 -m bundlerec"
+
+
+def test_a_torchrun_job_with_a_killed_rank_resumes_exactly(data, tmp_path):
+    train = f"{TORCHRUN} train model=bgcn data={data} epochs=4 device=cpu out={tmp_path}"
+    script = f"""
+        {train}/killed checkpoint_seconds=0 & agent=$!
+        until ls {tmp_path}/killed/checkpoints | grep -q 'step-0*[2-9][0-9]$'; do
+            kill -0 $agent || exit; sleep 0.02
+        done
+        kill -9 $(cut -d' ' -f2 /proc/$agent/task/$agent/children)
+        ! wait $agent && {train}/killed && {train}/whole"""
+    job = run_process(on_loopback_only(script))
+    assert job.returncode == 0, job.stderr
+    assert "resuming from step" in job.stderr
+    killed, whole = (load_file(tmp_path / name / "model/weights.safetensors") for name in ("killed", "whole"))
+    torch.testing.assert_close(killed, whole, rtol=0, atol=0)
+
+
+def test_a_mistake_under_torchrun_is_reported_once(data, tmp_path):
+    job = run_process(on_loopback_only(f"{TORCHRUN} train data={data} out={tmp_path}/run epoch=1"))
+    assert job.returncode != 0
+    assert job.stderr.count("bundlerec: unknown setting epoch; did you mean epochs?") == 1
+
+
+def test_both_libraries_run_in_a_lone_process(data, tmp_path):
+    settings = ["epochs=1", "device=cpu", "model.lr=0.003"]
+    command = [sys.executable, "-m", "bundlerec", "train", f"data={data}", f"out={tmp_path}/a", *settings]
+    job = run_process([*command, "parallel.tables=torchrec", "parallel.engine=deepspeed"])
+    assert job.returncode == 0, job.stderr
+    bundlerec.train(*settings, data=data, out=tmp_path / "b")
+    np.testing.assert_allclose(*(curves(tmp_path / name)["loss/total"] for name in "ab"), rtol=1e-4)

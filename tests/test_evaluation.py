@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from sklearn.metrics import ndcg_score, recall_score
+
+from bundlerec import UserError
+from bundlerec.data.shop import Relations
+from bundlerec.evaluation import topk
+from bundlerec.evaluation.evaluator import Evaluator
+from bundlerec.evaluation.metrics import CUTOFFS
+from bundlerec.evaluation.topk import Ranker
+from bundlerec.models.rules import OverlapScorer, PopularityScorer
+from bundlerec.models.scoring import Query, Scorer
+from bundlerec.parallel.world import World
+from tests.support import awkward_relations, dense, sparse
+
+WORLD = World(torch.device("cpu"))
+
+
+class Given(Scorer):
+    def __init__(self, matrix):
+        self.matrix = torch.tensor(matrix, dtype=torch.float32)
+
+    def scores(self, query):
+        return self.matrix[query.users]
+
+    def knows(self, query):
+        return np.ones(len(query.users), bool)
+
+
+def rank(scores, owned, k):
+    nothing = [sparse(np.zeros((count, 1))) for count in owned.shape]
+    relations = Relations.build(sparse(owned), *nothing)
+    return Ranker(Given(scores), relations).rank(Query.for_users(np.arange(len(owned)), relations), k)
+
+
+@pytest.mark.parametrize("split", ["valid", "test"])
+def test_metrics_equal_scikit_learns(shop, split, monkeypatch):
+    monkeypatch.setattr(topk, "SCORES_PER_CHUNK", 5000)
+    truth, train = dense(shop.held_out[split]), dense(shop.relations.user_bundle)
+    scores = np.random.default_rng(0).normal(size=truth.shape) + truth + 5 * train
+    measured = Evaluator(shop, split, WORLD).measure(Given(scores))
+
+    scores, truth = (scores - 100 * train)[truth.any(1)], truth[truth.any(1)]
+    places = (-scores).argsort(1).argsort(1)
+    for k in CUTOFFS:
+        assert measured[f"ndcg@{k}"] == pytest.approx(ndcg_score(truth, scores, k=k))
+        assert measured[f"recall@{k}"] == pytest.approx(recall_score(truth, places < k, average="samples"))
+
+
+def test_chance_is_the_mean_over_all_orders(shop):
+    truth, train = dense(shop.held_out["test"]), dense(shop.relations.user_bundle)
+    truth, train = truth[truth.any(1)], train[truth.any(1)]
+    chance = Evaluator(shop, "test", WORLD).chance()
+    for k in CUTOFFS:
+        # scikit-learn averages over the orders of tied scores.
+        assert chance[f"ndcg@{k}"] == pytest.approx(ndcg_score(truth, -train, k=k))
+        assert chance[f"recall@{k}"] == pytest.approx((k / (1 - train).sum(1)).clip(max=1).mean())
+
+
+@given(
+    arrays(float, (4, 9), elements=st.sampled_from([-2, -1, -0.0, 0, 0.5, 3])),
+    arrays(bool, (4, 9)),
+    st.integers(1, 12),
+)
+def test_top_k_is_the_start_of_one_whole_order(scores, owned, k):
+    whole, ranking = rank(scores, owned, 9), rank(scores, owned, k)
+    assert (ranking.bundles == whole.bundles[:, :k]).all()
+    for user, bundles in enumerate(whole.bundles):
+        offered = bundles[bundles >= 0]
+        assert sorted(offered) == np.flatnonzero(~owned[user]).tolist()
+        assert scores[user, offered].tolist() == sorted(scores[user, offered], reverse=True)
+        assert (whole.scores[user, : len(offered)] == scores[user, offered]).all()
+
+
+def test_ties_favour_neither_low_ids_nor_one_bundle():
+    firsts = rank(np.zeros((4000, 50)), np.zeros((4000, 50), bool), 1).bundles[:, 0]
+    assert firsts.mean() == pytest.approx(24.5, abs=1)
+    assert 50 < np.bincount(firsts).min() <= np.bincount(firsts).max() < 115
+
+
+def test_scores_that_are_not_finite_are_not_ranked():
+    with pytest.raises(UserError, match="not finite"):
+        rank(np.array([[1, np.nan, 2]]), np.zeros((1, 3), bool), 1)
+
+
+def test_the_rules():
+    relations = awkward_relations()
+    x, y, z = map(dense, (relations.user_bundle, relations.user_item, relations.bundle_item))
+    query = Query.for_users(np.arange(relations.users), relations)
+    assert (PopularityScorer(relations).scores(query).numpy() == x.sum(0)).all()
+    shares = (y + x @ z > 0) @ z.T / z.sum(1).clip(min=1)
+    assert OverlapScorer(relations).scores(query).numpy() == pytest.approx(shares)
