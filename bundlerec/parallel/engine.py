@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from bundlerec.models.base import LearnedConfig
 from bundlerec.parallel.extras import require
-from bundlerec.parallel.optimizers import adam_moments, make_adam
+from bundlerec.parallel.optimizers import Adam, gradient_of
 from bundlerec.parallel.world import World
 
 
@@ -13,34 +13,26 @@ class Engine:
     def __init__(self, model: nn.Module, config: LearnedConfig, world: World) -> None:
         self._world = world
         self._weights = dict(model.named_parameters())
-        self.adam = (
-            make_adam(self._weights.values(), config.lr, config.weight_decay) if self._weights else None
-        )
+        self.adam = Adam(self._weights.values(), config.lr, config.weight_decay)
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         """Live views of each dense weight and its optimizer state."""
         return {
-            name: {"weight": weight.detach(), **adam_moments(self.adam, weight)}
+            name: {"weight": weight.detach(), **self.adam.moments(weight)}
             for name, weight in self._weights.items()
-            if self.adam
         }
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
 
     def step(self) -> None:
-        if not self.adam:
-            return
-        weights = list(self._weights.values())
-        for weight in weights:
-            if weight.grad is None:  # as under DeepSpeed, an unused weight steps with a zero gradient
-                weight.grad = torch.zeros_like(weight)
-        if self._world.size > 1:
-            gradients = [weight.grad for weight in weights if weight.grad is not None]
+        gradients = [gradient_of(weight) for weight in self._weights.values()]
+        if gradients and self._world.size > 1:
             mean = self._world.mean(nn.utils.parameters_to_vector(gradients))
             nn.utils.vector_to_parameters(mean, gradients)
-        self.adam.step()
-        self.adam.zero_grad()
+        self.adam.step(gradients)
+        for weight in self._weights.values():
+            weight.grad = None
 
 
 class DeepSpeedEngine(Engine):
@@ -56,7 +48,9 @@ class DeepSpeedEngine(Engine):
             "gradient_clipping": 0.0,
             "zero_optimization": {"stage": 0},
         }
-        self._engine, *_ = deepspeed.initialize(model=model, optimizer=self.adam, config=settings)
+        optimizer = torch.optim.Adam(model.parameters(), **self.adam.settings)
+        optimizer.state.update(self.adam.state)
+        self._engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
 
     def backward(self, loss: Tensor) -> None:
         self._engine.backward(loss)

@@ -17,7 +17,7 @@ from torchrec.distributed.types import ShardingEnv
 
 from bundlerec.data.stream import share_of
 from bundlerec.models.base import LearnedConfig, TableSpec
-from bundlerec.parallel.optimizers import ADAGRAD_EPSILON, adam_moments, make_adam, padded_width
+from bundlerec.parallel.optimizers import ADAGRAD_EPSILON, Adam, gradient_of, padded_width
 from bundlerec.parallel.tables import Tables, initialise
 from bundlerec.parallel.world import World
 
@@ -90,7 +90,7 @@ class _ShardedTable:
     def scatter_gradient(self, gradient: Tensor) -> Tensor:
         """The mean over ranks of this rank's rows of a gathered table's gradient."""
         received = torch.empty_like(gradient)
-        dist.all_to_all_single(received, gradient.contiguous(), group=self.group)
+        dist.all_to_all_single(received, gradient, group=self.group)
         return received.view(self.world.size, *self.shard.shape).mean(0)
 
 
@@ -104,14 +104,14 @@ class ShardedTables(Tables):
         for name, table in self._tables.items():
             initialise(table.shard.zero_()[:, : table.spec.width], name, table.spec, table.rows, seed)
         if config.table_optimizer == "adam":
-            self.adam = make_adam((t.shard for t in self._tables.values()), config.lr, config.weight_decay)
+            self.adam = Adam((t.shard for t in self._tables.values()), config.lr, config.weight_decay)
 
     def held_rows(self, name: str) -> range:
         return self._tables[name].rows
 
     def state(self, name: str) -> dict[str, Tensor]:
         table = self._tables[name]
-        matrices = {"weight": table.shard, **(adam_moments(self.adam, table.shard) if self.adam else {})}
+        matrices = {"weight": table.shard, **(self.adam.moments(table.shard) if self.adam else {})}
         state = {part: matrix[: len(table.rows), : table.spec.width] for part, matrix in matrices.items()}
         return state if self.adam else state | {"squares": table.squares[: len(table.rows)]}
 
@@ -138,16 +138,13 @@ class ShardedTables(Tables):
         asked, times = torch.cat(self._world.gather(ids.cpu())).unique(return_counts=True)
         return (self._world.size / times[torch.searchsorted(asked, ids.cpu())]).to(ids.device)[:, None]
 
+    def _gradient(self, name: str) -> Tensor:
+        table = self._tables[name]
+        if name in self._gathered:
+            return table.scatter_gradient(gradient_of(self._gathered.pop(name)))
+        gradient, table.parameter.grad = gradient_of(table.parameter), None
+        return gradient
+
     def step(self) -> None:
-        if not self.adam:
-            return  # the fused optimizer stepped inside the backward pass
-        for name, table in self._tables.items():
-            if (whole := self._gathered.pop(name, None)) is not None:
-                gradient = torch.zeros_like(whole) if whole.grad is None else whole.grad
-                table.shard.grad = table.scatter_gradient(gradient)
-            else:
-                table.shard.grad = table.parameter.grad
-        self.adam.step()
-        self.adam.zero_grad()
-        for table in self._tables.values():
-            table.parameter.grad = None
+        if self.adam:  # the fused optimizer has stepped already, inside the backward pass
+            self.adam.step([self._gradient(name) for name in self._tables])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bundlerec.models.base import LearnedConfig, TableSpec
-from bundlerec.parallel.optimizers import adam_moments, make_adam, rowwise_adagrad
+from bundlerec.parallel.optimizers import Adam, gradient_of, rowwise_adagrad
 from bundlerec.parallel.world import World
 from bundlerec.randomness import generator
 
@@ -27,7 +27,7 @@ def initialise(weight: Tensor, name: str, spec: TableSpec, rows: range, seed: in
 class Tables(ABC):
     """`fetch`, `read` and `step` are collective: every rank calls them, in the same order."""
 
-    adam: torch.optim.Adam | None = None
+    adam: Adam | None = None
 
     @abstractmethod
     def held_rows(self, name: str) -> range:
@@ -62,7 +62,7 @@ class LocalTables(Tables):
         for name, weight in self._weights.items():
             initialise(weight, name, specs[name], self.held_rows(name), seed)
         if config.table_optimizer == "adam":
-            self.adam = make_adam(self._weights.values(), config.lr, config.weight_decay)
+            self.adam = Adam(self._weights.values(), config.lr, config.weight_decay)
         else:
             self._squares = {name: weight.new_zeros(len(weight)) for name, weight in self._weights.items()}
 
@@ -71,7 +71,7 @@ class LocalTables(Tables):
 
     def state(self, name: str) -> dict[str, Tensor]:
         weight = self._weights[name]
-        moments = adam_moments(self.adam, weight) if self.adam else {"squares": self._squares[name]}
+        moments = self.adam.moments(weight) if self.adam else {"squares": self._squares[name]}
         return {"weight": weight, **moments}
 
     def read(self, name: str, ids: Tensor | None) -> Tensor:
@@ -83,23 +83,25 @@ class LocalTables(Tables):
         self._fetched[name] = ids, rows
         return rows
 
-    def step(self) -> None:
-        for name, weight in self._weights.items():
-            ids, rows = self._fetched.pop(name)
-            gradient = torch.zeros_like(rows) if rows.grad is None else rows.grad
-            if ids is not None and (self.adam or self._world.size > 1):
-                gradient = torch.zeros_like(weight).index_copy_(0, ids, gradient)
-            gradient = self._world.mean(gradient.contiguous())
-            if self.adam:
-                weight.grad = gradient
-                continue
-            if ids is not None and self._world.size > 1:
-                ids = self._world.sum(weight.new_zeros(len(weight)).index_fill_(0, ids, 1)).nonzero()[:, 0]
-                gradient = gradient[ids]
-            touched, config = slice(None) if ids is None else ids, self._config
-            rowwise_adagrad(
-                weight, self._squares[name], touched, gradient, config.adagrad_lr, config.weight_decay
-            )
+    def _gradient(self, name: str) -> tuple[Tensor | None, Tensor]:
+        """The rows to step (None for all) and their gradient, averaged over the ranks."""
+        (ids, rows), weight, world = self._fetched.pop(name), self._weights[name], self._world
+        gradient = gradient_of(rows)
+        if ids is None or not (self.adam or world.size > 1):
+            return ids, world.mean(gradient)
+        gradient = world.mean(torch.zeros_like(weight).index_copy_(0, ids, gradient))
         if self.adam:
-            self.adam.step()
-            self.adam.zero_grad()
+            return None, gradient
+        ids = world.sum(weight.new_zeros(len(weight)).index_fill_(0, ids, 1)).nonzero()[:, 0]
+        return ids, gradient[ids]
+
+    def step(self) -> None:
+        if self.adam:
+            self.adam.step([self._gradient(name)[1] for name in self._weights])
+            return
+        for name, weight in self._weights.items():
+            ids, gradient = self._gradient(name)
+            rows, config = slice(None) if ids is None else ids, self._config
+            rowwise_adagrad(
+                weight, self._squares[name], rows, gradient, config.adagrad_lr, config.weight_decay
+            )

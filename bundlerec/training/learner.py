@@ -13,7 +13,6 @@ from bundlerec.errors import DivergedError
 from bundlerec.models import model_class
 from bundlerec.models.base import LearnedConfig, Step
 from bundlerec.parallel.layout import Layout
-from bundlerec.parallel.optimizers import set_adam_steps
 from bundlerec.parallel.world import World
 
 
@@ -76,8 +75,8 @@ class Learner:
         return [piece for piece in self.pieces() if piece.name.endswith("/weight")]
 
     def set_steps(self, steps: int) -> None:
-        set_adam_steps(self.tables.adam, steps)
-        set_adam_steps(self.engine.adam, steps)
+        for adam in filter(None, [self.tables.adam, self.engine.adam]):
+            adam.set_steps(steps)
 
     @torch.no_grad()
     def export(self) -> dict[str, Tensor]:
