@@ -126,9 +126,7 @@ def main():
     if not options.steps_only:
         usual_seconds, usual_epochs = in_new_process(usual_seconds_to_target, options.data, options.seed)
         seconds, epochs, memory = in_new_process(our_seconds_to_target, options.data, options.seed)
-        print(
-            f"\nusual form: validation Recall@20 of {TARGET_RECALL} in {usual_seconds:.1f} s, {usual_epochs} epochs"
-        )
+        print(f"\nusual form: Recall@20 of {TARGET_RECALL} in {usual_seconds:.1f} s, {usual_epochs} epochs")
         print(f"default bgcn: in {seconds:.1f} s, {epochs} epochs")
         targets.check("times as soon", usual_seconds / seconds, at_least=10)
         targets.check("peak MB, whole default run", memory, at_most=1000)

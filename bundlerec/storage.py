@@ -5,10 +5,14 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
 
 from bundlerec.errors import UserError
 
@@ -66,6 +70,15 @@ def drafted(target: Path) -> Iterator[Path]:
 def write_json(file: Path, content: Any) -> None:
     with drafted(file) as draft:
         draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def save_tensors(file: Path, tensors: Mapping[str, Tensor]) -> None:
+    try:
+        save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, file)
+    except SafetensorError as error:
+        raise UserError(f"cannot write {file}: {error}") from error
+    # safetensors ignores the umask, and only the owner could read the file.
+    file.chmod(file.parent.stat().st_mode & 0o666)
 
 
 def read_json(file: Path) -> Any:

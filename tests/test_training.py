@@ -76,6 +76,7 @@ def test_the_run_folder(run):
     assert metrics["train_seconds"] > 0
     assert yaml.safe_load((run / "config.yaml").read_text())["model"]["dim"] == 64
     assert {file.suffix for file in (run / "model").iterdir()} == {".json", ".parquet", ".safetensors"}
+    assert len({file.stat().st_mode for file in (run / "model").iterdir()}) == 1
     assert {"loss/softmax", "loss/total", "speed/records_per_second", "memory/host_mb"} <= logged.keys()
     assert [value for _, value in logged["valid/ndcg@20"]] == pytest.approx(
         [e["ndcg@20"] for e in metrics["curve"]]

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-from safetensors.numpy import save_file
+import torch
 from safetensors.torch import load_file
 
 from bundlerec.data.csr import Csr
 from bundlerec.data.vocabulary import Vocabulary
+from bundlerec.storage import save_tensors
 
 KINDS = ("user", "bundle", "item")
 HELD_OUT = ("valid", "test")
@@ -79,7 +80,9 @@ class Shop:
         return digest.hexdigest()
 
     def save(self, folder: Path) -> None:
-        save_file(self._arrays(), folder / RELATIONS_FILE)
+        save_tensors(
+            folder / RELATIONS_FILE, {name: torch.from_numpy(a) for name, a in self._arrays().items()}
+        )
         for kind in KINDS:
             self.ids[kind].save(folder / f"{kind}s.parquet")
 

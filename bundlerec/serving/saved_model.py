@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from bundlerec.data.shop import Shop
@@ -13,7 +13,7 @@ from bundlerec.errors import UserError
 from bundlerec.models import model_class, model_config
 from bundlerec.models.base import ModelConfig
 from bundlerec.models.scoring import Scorer
-from bundlerec.storage import MANIFEST, drafted, read_manifest, write_manifest
+from bundlerec.storage import MANIFEST, drafted, read_manifest, save_tensors, write_manifest
 
 MODEL_FOLDER = "model"
 WEIGHTS_FILE = "weights.safetensors"
@@ -22,7 +22,7 @@ WEIGHTS_FILE = "weights.safetensors"
 def save_model(folder: Path, config: ModelConfig, tensors: Mapping[str, Tensor], shop: Shop) -> None:
     with drafted(folder) as draft:
         draft.mkdir()
-        save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, draft / WEIGHTS_FILE)
+        save_tensors(draft / WEIGHTS_FILE, tensors)
         shop.save(draft)
         write_manifest(draft, "model", {"config": config.model_dump(), "fingerprint": shop.fingerprint()})
         if folder.exists():  # from a job that was killed just before it finished

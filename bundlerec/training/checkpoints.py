@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import safe_open
 
 from bundlerec.data.stream import share_of
 from bundlerec.errors import DivergedError, UserError
 from bundlerec.parallel.world import World
-from bundlerec.storage import describe_files, publish, read_manifest, sync_files, write_manifest
+from bundlerec.storage import describe_files, publish, read_manifest, save_tensors, sync_files, write_manifest
 from bundlerec.training.learner import Piece
 
 KEPT = 2
@@ -48,11 +47,8 @@ class Checkpoints:
                 # A finite loss can still give a gradient that is not, and that must not replace good weights.
                 if part.numel() and not all(end.isfinite() for end in part.aminmax()):
                     raise DivergedError(f"{piece.name} is not finite after step {step}")
-                tensors[piece.name], first_rows[piece.name] = part.cpu().contiguous(), first_row
-            try:
-                save_file(tensors, file)
-            except SafetensorError as error:
-                raise UserError(f"cannot write {file}: {error}") from error
+                tensors[piece.name], first_rows[piece.name] = part, first_row
+            save_tensors(file, tensors)
             sync_files([file])
             entry = describe_files([file])[file.name] | {"first_rows": first_rows}
         files = dict(world.gather((file.name, entry)))
