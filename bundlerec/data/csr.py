@@ -36,6 +36,15 @@ class Csr:
         return cls(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), int(matrix.shape[1]))
 
     @classmethod
+    def from_padded(cls, ids: np.ndarray, columns: int) -> Self:
+        """From a matrix of ids in which -1 stands for none."""
+        return cls.from_pairs(np.nonzero(ids >= 0)[0], ids[ids >= 0], (len(ids), columns))
+
+    @classmethod
+    def empty(cls, rows: int, columns: int) -> Self:
+        return cls(np.zeros(rows + 1, np.int64), np.zeros(0, np.int32), columns)
+
+    @classmethod
     def stack(cls, parts: Sequence["Csr"]) -> Self:
         lengths = np.concatenate([part.lengths for part in parts])
         return cls(offsets_of(lengths), np.concatenate([part.indices for part in parts]), parts[0].columns)
@@ -50,6 +59,10 @@ class Csr:
         indptr = offsets_of(lengths)
         positions = np.repeat(self.indptr[rows] - indptr[:-1], lengths) + np.arange(indptr[-1])
         return Csr(indptr, self.indices[positions], self.columns)
+
+    def keep(self, entries: np.ndarray) -> "Csr":
+        """Only the entries of `indices` whose flag is set."""
+        return Csr(offsets_of(entries)[self.indptr], self.indices[entries], self.columns)
 
     def __or__(self, other: "Csr") -> "Csr":
         return Csr.from_scipy(self.to_scipy(bool) + other.to_scipy(bool))

@@ -6,9 +6,15 @@ from typing import Any
 from bundlerec.errors import UserError
 from bundlerec.models.base import Model, ModelConfig
 from bundlerec.models.bgcn import Bgcn
+from bundlerec.models.bridge import Bridge
 from bundlerec.models.rules import Overlap, Popularity
 
-MODELS: dict[str, type[Model]] = {"bgcn": Bgcn, "popularity": Popularity, "overlap": Overlap}
+MODELS: dict[str, type[Model]] = {
+    "bgcn": Bgcn,
+    "bridge": Bridge,
+    "popularity": Popularity,
+    "overlap": Overlap,
+}
 DEFAULT_MODEL = "bgcn"
 
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
+import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from bundlerec.data.csr import Csr
 from bundlerec.data.shards import Records
 from bundlerec.data.shop import Relations
 from bundlerec.models.scoring import Scorer, VectorScorer
@@ -28,6 +30,8 @@ class LearnedConfig(ModelConfig):
 
     lr: PositiveFloat = Field(0.01, description="learning rate")
     weight_decay: NonNegativeFloat = Field(0.0, description="L2 penalty on all weights, in the optimizer")
+    dense_lr: PositiveFloat | None = Field(None, description="for the dense weights, if not lr")
+    dense_weight_decay: NonNegativeFloat | None = Field(None, description="for them, if not weight_decay")
     table_optimizer: Literal["adam", "adagrad"] = Field("adam", description="dense Adam or row-wise Adagrad")
     adagrad_lr: PositiveFloat = Field(0.03, description="the tables' learning rate under row-wise Adagrad")
     batch_size: PositiveInt = Field(2048, description="records a step over all ranks; see min_steps")
@@ -58,14 +62,36 @@ class Step:
 
 class Plan(NamedTuple):
     rows: dict[str, np.ndarray | None]  # for each table, unique ids, or None for all rows
-    inputs: dict[str, np.ndarray]  # handed to `losses` as tensors on the model's device
+    inputs: dict[str, Any]  # handed to `losses` through `as_tensors`
+
+
+class Bags(NamedTuple):
+    """A `Csr` on a device."""
+
+    indptr: Tensor
+    indices: Tensor
+    rows: Tensor
+
+
+def as_tensors(value: Any, device: torch.device) -> Any:
+    """Arrays as tensors and `Csr` as `Bags`, inside dictionaries and named tuples too."""
+    if isinstance(value, dict):
+        return {name: as_tensors(part, device) for name, part in value.items()}
+    if isinstance(value, Csr):
+        value = Bags(*(torch.from_numpy(a).long() for a in (value.indptr, value.indices, value.row_ids())))
+    if isinstance(value, tuple):
+        return type(value)(*(as_tensors(part, device) for part in value))
+    return torch.as_tensor(value, device=device)
 
 
 class Loss(NamedTuple):
     """The loop divides the total over all ranks by the count over all ranks."""
 
     total: Tensor
-    terms: int
+    terms: int | Tensor
+
+    def times(self, weight: float) -> "Loss":
+        return Loss(self.total * weight, self.terms)
 
 
 class Model(nn.Module):
@@ -85,7 +111,7 @@ class Model(nn.Module):
         """Sample what the step needs and name its rows. `records` may be empty."""
         raise NotImplementedError
 
-    def losses(self, rows: Mapping[str, Tensor], inputs: Mapping[str, Tensor], step: Step) -> dict[str, Loss]:
+    def losses(self, rows: Mapping[str, Tensor], inputs: Mapping[str, Any], step: Step) -> dict[str, Loss]:
         """The named terms of the loss, already weighted."""
         raise NotImplementedError
 

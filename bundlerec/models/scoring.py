@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bundlerec.data.csr import Csr
 from bundlerec.data.shop import Relations
+from bundlerec.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,24 @@ class Query:
             bundles |= pairs[users]
         return cls(users, bundles, relations.user_item[users])
 
+    def __getitem__(self, rows: np.ndarray | slice) -> "Query":
+        return Query(self.users[rows], self.bundles[rows], self.items[rows])
+
     def all_items(self, relations: Relations) -> Csr:
         """Items had alone or in a bundle."""
         return self.items | self.bundles @ relations.bundle_item
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What to compose for each row of a query."""
+
+    banned: Csr
+    include: tuple[int, ...] = ()
+    size: int | None = None  # None lets the model end the bundle
+    count: int = 1
+    sample: bool = False
+    temperature: float = 1.0
 
 
 class Scorer(ABC):
@@ -41,6 +57,10 @@ class Scorer(ABC):
     def knows(self, query: Query) -> np.ndarray:
         """For which users the scores mean something. The others get popular bundles."""
         return query.bundles.lengths + query.items.lengths > 0
+
+    def compose(self, query: Query, wishes: Wishes, keys: np.ndarray) -> np.ndarray:
+        """New bundles as users by `wishes.count` by items, padded with -1. `keys` decide what is sampled."""
+        raise UserError("this run's model only ranks bundles; to generate them, train model=bridge")
 
 
 class VectorScorer(Scorer):

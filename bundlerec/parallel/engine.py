@@ -13,7 +13,8 @@ class Engine:
     def __init__(self, model: nn.Module, config: LearnedConfig, world: World) -> None:
         self._world = world
         self._weights = dict(model.named_parameters())
-        self.adam = Adam(self._weights.values(), config.lr, config.weight_decay)
+        decay = config.weight_decay if config.dense_weight_decay is None else config.dense_weight_decay
+        self.adam = Adam(self._weights.values(), config.dense_lr or config.lr, decay)
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         """Live views of each dense weight and its optimizer state."""

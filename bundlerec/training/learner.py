@@ -11,7 +11,7 @@ from bundlerec.data.shards import Records
 from bundlerec.data.shop import Relations
 from bundlerec.errors import DivergedError
 from bundlerec.models import model_class
-from bundlerec.models.base import LearnedConfig, Step
+from bundlerec.models.base import LearnedConfig, Step, as_tensors
 from bundlerec.parallel.layout import Layout
 from bundlerec.parallel.world import World
 
@@ -41,8 +41,7 @@ class Learner:
             name: self.tables.fetch(name, None if ids is None else torch.as_tensor(ids, device=device).long())
             for name, ids in plan.rows.items()
         }
-        inputs = {name: torch.as_tensor(array, device=device) for name, array in plan.inputs.items()}
-        losses = self.model.losses(rows, inputs, step)
+        losses = self.model.losses(rows, as_tensors(plan.inputs, device), step)
 
         totals = torch.stack([loss.total for loss in losses.values()])
         local = [

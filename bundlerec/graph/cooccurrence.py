@@ -1,0 +1,37 @@
+"""The graph of items that share a user."""
+
+from itertools import pairwise
+
+import numpy as np
+import scipy.sparse as sp
+
+from bundlerec.data.csr import Csr
+from bundlerec.randomness import uniform
+
+# The graph grows with the square of a user's activity, so the most active are sampled down to about this.
+MAX_ITEMS_PER_USER = 256
+PATHS_PER_CHUNK = 2**22
+
+
+def _strongest(counts: sp.csr_array, first_item: int, limit: int) -> Csr:
+    """Each row's `limit` largest counts, off the diagonal. Equal counts are ordered at random."""
+    block = Csr(counts.indptr.astype(np.int64), counts.indices, counts.shape[1])
+    rows = block.row_ids()
+    others = block.indices != rows + first_item
+    strength = (counts.data + uniform("neighbours", rows + first_item, block.indices)) * others
+    order = np.argsort(rows + 0.5 / (1 + strength))
+    kept = np.empty(block.pairs, bool)
+    kept[order] = np.arange(block.pairs) - block.indptr[rows] < limit
+    return Csr.from_scipy(block.keep(kept & others).to_scipy(bool))
+
+
+def cooccurrence(user_item: Csr, max_neighbours: int) -> Csr:
+    """For each item, the `max_neighbours` other items that share the most users with it."""
+    users = user_item.row_ids()
+    chances = uniform("activity", users, user_item.indices) * user_item.lengths[users]
+    by_user = user_item.keep(chances < MAX_ITEMS_PER_USER).to_scipy()
+    by_item = by_user.T.tocsr()
+    paths = np.cumsum(by_item @ by_user.sum(1), dtype=float)
+    cuts = np.searchsorted(paths, np.arange(PATHS_PER_CHUNK, paths[-1], PATHS_PER_CHUNK))
+    edges = np.unique([0, *cuts, user_item.columns])
+    return Csr.stack([_strongest(by_item[a:b] @ by_user, a, max_neighbours) for a, b in pairwise(edges)])

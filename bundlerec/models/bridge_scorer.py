@@ -1,0 +1,84 @@
+"""A trained BRIDGE: it ranks existing bundles and composes new ones, from a history alone."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bundlerec.data.csr import Csr
+from bundlerec.data.shop import Relations
+from bundlerec.errors import UserError
+from bundlerec.models.base import as_tensors
+from bundlerec.models.bridge_config import BridgeConfig
+from bundlerec.models.bridge_network import Network
+from bundlerec.models.clusters import nearest_items
+from bundlerec.models.decoding import Decoder
+from bundlerec.models.generator import Memory
+from bundlerec.models.retrieval import Similarity
+from bundlerec.models.scoring import Query, Scorer, Wishes
+
+LOGITS_PER_CHUNK = 2**22
+MAX_ROWS_PER_CHUNK = 1024
+
+
+class BridgeScorer(Scorer):
+    def __init__(self, config: BridgeConfig, relations: Relations, tensors: Mapping[str, Tensor]) -> None:
+        self._config, self._relations = config, relations
+        self._items, self._unit_items = tensors["items"], tensors["unit_items"]
+        with torch.random.fork_rng(devices=[]):
+            self._network = Network(config, relations).to(self._items.device).requires_grad_(False)
+        self._network.load_state_dict(
+            {name: tensors[f"network.{name}"] for name in self._network.state_dict()}
+        )
+        self._bundles = self._network.bundle_vectors(tensors)
+        self.decoder = Decoder(self._network.generator, self._items, self._network.prior)
+
+    def _encode(self, query: Query) -> tuple[Memory, dict[str, Any]]:
+        # Every history is sampled with the same key, so the result does not depend on whose it is.
+        inputs = as_tensors(self._network.read(query, np.zeros_like(query.users))[0], self._items.device)
+        return self._network.encode(
+            self._items, self._bundles, self._items[inputs["context"]], inputs
+        ), inputs
+
+    def compose(self, query: Query, wishes: Wishes, keys: np.ndarray) -> np.ndarray:
+        if not self._config.generator:
+            raise UserError("this run was trained with model.generator=false, so it cannot generate")
+        size = max(1, min(LOGITS_PER_CHUNK // len(self._items), MAX_ROWS_PER_CHUNK) // wishes.count)
+        chunks = (slice(start, start + size) for start in range(0, len(keys), size))
+        return np.concatenate(
+            [
+                self.decoder.search(
+                    self._encode(query[rows])[0], replace(wishes, banned=wishes.banned[rows]), keys[rows]
+                )
+                for rows in chunks
+            ]
+        )
+
+    def pseudo_bundles(self, query: Query) -> Csr:
+        config, count = self._config, len(self._items)
+        if config.generator:
+            wishes = Wishes(banned=Csr.empty(len(query.users), count))
+            return Csr.from_padded(self.compose(query, wishes, query.users)[:, 0], count)
+        # "w/o Gen": all of the user's instructions together.
+        history = query.all_items(self._relations)
+        if config.instructions == "history":
+            return history
+        anchors, places = np.unique(history.indices, return_inverse=True)
+        ids = torch.as_tensor(anchors, device=self._items.device)
+        clusters = nearest_items(self._unit_items, ids, round(self._network.usual_size)).cpu().numpy()
+        return Csr(history.indptr, places, len(anchors)) @ Csr.from_padded(clusters, count)
+
+    @cached_property
+    def _similarity(self) -> Similarity:
+        return Similarity(self._relations, self._unit_items, self._config.alpha)
+
+    def scores(self, query: Query) -> Tensor:
+        if self._config.retrieval == "similarity":
+            return self._similarity(self.pseudo_bundles(query))
+        memory, inputs = self._encode(query)
+        first = self._network.generator.decode(memory.states[:, :0], memory)
+        return self._network.catalogue.scores(first.query[:, 0], self._bundles, inputs["shares"])

@@ -1,0 +1,118 @@
+"""Batched search for bundles: greedy, beam or sampling, with constraints and a key-value cache."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bundlerec.models.generator import Generator, Memory
+from bundlerec.models.scoring import Wishes
+from bundlerec.models.transformer import Cache
+from bundlerec.randomness import hashed, uniform
+
+MIN_OWN_SIZE = 2
+# Sampling draws among this many of the likeliest items, since the long tail is mostly noise.
+SAMPLED_AMONG = 100
+
+
+@dataclass
+class Decoder:
+    generator: Generator
+    items: Tensor
+    prior: Tensor
+    cached: bool = True
+
+    def __post_init__(self) -> None:
+        # A set's signature is the sum of its items' marks, so two orders of one set are seen to be equal.
+        marks = hashed("marks", np.arange(len(self.items))) >> 16
+        self._marks = torch.from_numpy(marks.astype(np.int64)).to(self.items.device)
+
+    def _next_logits(
+        self, chosen: Tensor, memory: Memory, caches: list[Cache] | None
+    ) -> tuple[Tensor, Tensor]:
+        """For each row, the logit of every item, generated or copied, and that of the end token."""
+        query, pointers, stop = (
+            x[:, -1] for x in self.generator.decode(self.items[chosen], memory, None, caches)
+        )
+        logits = torch.addmm(self.prior, query, self.items.T)
+        ids = memory.ids.clamp(min=0)  # a padding's pointer is too low to raise the maximum
+        logits.scatter_reduce_(1, ids, torch.logaddexp(logits.gather(1, ids), pointers), "amax")
+        return logits.scatter_(1, chosen, -torch.inf), stop
+
+    @torch.no_grad()
+    def search(self, memory: Memory, wishes: Wishes, keys: np.ndarray) -> np.ndarray:
+        """Histories by `wishes.count` by positions, padded with -1. A history's bundles are different sets.
+
+        `keys`, one for each history, decide what sampling draws.
+        """
+        histories, slots, device = len(keys), wishes.count, self.items.device
+        longest = wishes.size or max(self.generator.config.max_size, len(wishes.include) + 1)
+        row_keys = hashed(keys[:, None], np.arange(slots)).ravel()
+        memory = memory.select(torch.arange(histories, device=device).repeat_interleave(slots))
+        banned = wishes.banned[np.repeat(np.arange(histories), slots)]
+        banned_entries = (
+            torch.as_tensor(banned.row_ids(), device=device),
+            torch.as_tensor(banned.indices, device=device),
+        )
+
+        chosen = torch.as_tensor(wishes.include, device=device).long().repeat(len(row_keys), 1)
+        results = chosen.new_full((len(chosen), longest), -1)
+        scores = self.items.new_zeros(len(chosen))  # -inf once a row has ended
+        caches = [Cache() for _ in self.generator.decoder] if self.cached else None
+        for length in range(len(wishes.include), longest):
+            logits, stop = self._next_logits(chosen, memory, caches)
+            # The end is judged before the bans, so that they do not shorten bundles.
+            may_end = wishes.size is None and length >= max(MIN_OWN_SIZE, len(wishes.include) + 1)
+            log_total = logits.logsumexp(1) if may_end or slots > 1 else torch.zeros_like(stop)
+            logits[banned_entries] = -torch.inf
+            width = min(max(slots, SAMPLED_AMONG) if wishes.sample else slots, len(self.items))
+            best, options = logits.topk(width) if width > 1 else logits.max(1, keepdim=True)
+
+            if wishes.size is None:
+                threshold = self._chances(row_keys, length, "end") if wishes.sample else 0.5
+                ending = (best[:, 0] == -torch.inf) | (may_end & ((stop - log_total).sigmoid() > threshold))
+                ending &= scores > -torch.inf
+                results[ending, :length] = chosen[ending]
+                scores = scores.masked_fill(ending, -torch.inf)
+            if wishes.sample:
+                gumbel = -(-self._chances(row_keys[:, None], length, np.arange(width)).log()).log()
+                best = best / wishes.temperature + gumbel
+            else:
+                best = best - log_total.nan_to_num(neginf=0)[:, None]
+
+            parents, items, scores = self._select(chosen, options, scores[:, None] + best, wishes)
+            chosen = torch.cat([chosen[parents], items[:, None]], 1)
+            if slots > 1 and not wishes.sample:
+                for cache in caches or ():
+                    cache.own = None if cache.own is None else cache.own[parents]
+            if (scores == -torch.inf).all():
+                break
+        results[scores > -torch.inf, : chosen.shape[1]] = chosen[scores > -torch.inf]
+        return results.view(histories, slots, longest).cpu().numpy()
+
+    def _chances(self, *keys: int | str | np.ndarray) -> Tensor:
+        return torch.from_numpy(uniform(*keys)).to(self.items).clamp(1e-7, 1 - 1e-7)
+
+    def _select(
+        self, chosen: Tensor, options: Tensor, scores: Tensor, wishes: Wishes
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Fill each live slot with the best extension that makes a set no other slot has taken.
+
+        In a beam a slot may extend any of its history's slots; in sampling, only itself.
+        """
+        slots, width = wishes.count, options.shape[1]
+        signatures = (self._marks[chosen].sum(1, keepdim=True) + self._marks[options]).view(-1, slots * width)
+        live = (scores[:, 0] > -torch.inf).view(-1, slots)
+        open_scores, picks, values = scores.view(-1, slots * width), [], []
+        for slot in range(slots):
+            first, last = (slot * width, (slot + 1) * width) if wishes.sample else (0, slots * width)
+            value, pick = open_scores[:, first:last].max(1, keepdim=True)
+            picks.append(pick + first)
+            values.append(value.masked_fill(~live[:, slot, None], -torch.inf))
+            taken = (signatures == signatures.gather(1, picks[-1])) & (values[-1] > -torch.inf)
+            open_scores = open_scores.masked_fill(taken, -torch.inf)
+        flat = (
+            torch.cat(picks, 1) + slots * width * torch.arange(len(live), device=live.device)[:, None]
+        ).flatten()
+        return flat // width, options.flatten()[flat], torch.cat(values, 1).flatten()

@@ -1,0 +1,113 @@
+"""BRIDGE's generator: an encoder over a history, and a decoder that adds one item at a time, (8) and (9)."""
+
+from typing import NamedTuple
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+from torch import Tensor, nn
+
+from bundlerec.models.base import Step
+from bundlerec.models.layers import Dropout, unit_rows
+from bundlerec.models.pooling import SCALAR_GAIN
+from bundlerec.models.transformer import Block, Cache, normalised
+from bundlerec.settings import Settings
+
+# Finite, so that a row with nothing allowed gives zero gradients where -inf would give NaN.
+NEVER = -1e9
+
+
+class GeneratorConfig(Settings):
+    dim: PositiveInt = Field(64, le=4096, description="width of the tables and of every layer")
+    depth: PositiveInt = Field(1, le=12, description="blocks in the encoder, and in the decoder")
+    heads: PositiveInt = Field(2, description="attention heads")
+    context: PositiveInt = Field(24, le=4096, description="items of a history that the encoder reads (T)")
+    max_size: int = Field(
+        16, ge=2, le=256, description="longest bundle in training, and of the model's own size"
+    )
+    dropout: float = Field(0.2, ge=0, lt=1, description="in the Transformer")
+    pointer: bool = Field(True, description="the decoder can copy an item from the history")
+    beta: NonNegativeFloat = Field(0.0, description="size of the Gaussian noise on the logits in training")
+
+    @model_validator(mode="after")
+    def _heads_divide_the_width(self) -> "GeneratorConfig":
+        if self.dim % self.heads:
+            raise ValueError(f"model.dim={self.dim} must be a multiple of model.heads={self.heads}")
+        return self
+
+
+class Memory(NamedTuple):
+    """Encoded histories. State 0 stands for the whole history, and the rest for the items in `ids`."""
+
+    ids: Tensor  # padded with -1
+    states: Tensor
+    summary: Tensor
+
+    def select(self, rows: Tensor) -> "Memory":
+        return Memory(*(part[rows] for part in self))
+
+
+class Proposal(NamedTuple):
+    """At each position, the three kinds of logit that share one softmax."""
+
+    query: Tensor  # its product with an item's vector is that item's logit
+    pointers: Tensor  # for copying each item of the history
+    stop: Tensor  # for the end token
+
+
+def _readable(ids: Tensor) -> Tensor:
+    return nn.functional.pad(ids >= 0, (1, 0), value=True)[:, None, None]
+
+
+class Generator(nn.Module):
+    """Item vectors come from outside, because they are a table."""
+
+    def __init__(self, config: GeneratorConfig) -> None:
+        super().__init__()
+        dim, dropout = config.dim, Dropout(config.dropout)
+        self.config, self.scale = config, dim**0.5
+        self.encoder, self.decoder = (
+            nn.ModuleList(
+                Block(f"{side} {n}", dim, config.heads, dropout, side == "decoder")
+                for n in range(config.depth)
+            )
+            for side in ("encoder", "decoder")
+        )
+        # Position 0 is the start token. The decoder needs positions only to count; the encoder has none.
+        self.positions = nn.Parameter(torch.randn(config.max_size + 1, dim) * 0.02)
+        self.whole_history = nn.Parameter(torch.randn(dim) * 0.02)
+        self.pointer = nn.Linear(dim, dim) if config.pointer else None
+        self.stop = nn.Linear(dim, 1)
+        # The log of the query's length, and offsets for the pointers and for the end at each position.
+        self.scalars = nn.Parameter(torch.zeros(2))
+        self.stop_offsets = nn.Parameter(torch.zeros(config.max_size + 1))
+
+    def encode(self, ids: Tensor, vectors: Tensor, summary: Tensor, step: Step | None = None) -> Memory:
+        summary = summary * self.scale
+        x = torch.cat([(summary + self.whole_history)[:, None], vectors * self.scale], 1)
+        for block in self.encoder:
+            x = block(x, _readable(ids), step)
+        return Memory(ids, normalised(x), summary)
+
+    def decode(
+        self, prefix: Tensor, memory: Memory, step: Step | None = None, caches: list[Cache] | None = None
+    ) -> Proposal:
+        """Proposals after the start token and after each vector of `prefix`, less those that `caches` cover."""
+        done = caches[0].own.shape[3] if caches and caches[0].own is not None else 0
+        places = torch.arange(prefix.shape[1] + 1, device=prefix.device)
+        # Past the longest bundle of training, the last position stands for all.
+        known_places = places[done:].clamp(max=self.config.max_size)
+        tokens = prefix[:, done - 1 :] if done else nn.functional.pad(prefix, (0, 0, 1, 0))
+        x = tokens * self.scale + self.positions[known_places] + memory.summary[:, None]
+        earlier = places <= places[done:, None]
+        for block, cache in zip(self.decoder, caches or [Cache() for _ in self.decoder], strict=True):
+            x = block(x, earlier, step, (memory.states, _readable(memory.ids)), cache)
+
+        log_length, pointer_offset = SCALAR_GAIN * self.scalars
+        normed = normalised(x)
+        if self.pointer is None:
+            pointers = x.new_full((*x.shape[:2], memory.ids.shape[1]), NEVER)
+        else:
+            pointers = self.pointer(normed) @ memory.states[:, 1:].mT / self.scale + pointer_offset
+            pointers = pointers.masked_fill(memory.ids[:, None] < 0, NEVER)
+        stop = self.stop(normed)[..., 0] + SCALAR_GAIN * self.stop_offsets[known_places]
+        return Proposal(unit_rows(x) * (log_length / 10).exp(), pointers, stop)

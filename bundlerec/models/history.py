@@ -1,0 +1,57 @@
+"""Self-supervision on a user's history: hide a part of it, and predict that part from the rest."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bundlerec.data.csr import Csr
+from bundlerec.data.shards import Records
+from bundlerec.data.shop import Relations
+from bundlerec.models.base import Step
+from bundlerec.models.scoring import Query
+from bundlerec.randomness import Key, hashed, uniform
+
+
+class Hidden(NamedTuple):
+    seen: Query
+    bundles: Csr
+
+
+def user_keys(users: np.ndarray, step: Step) -> np.ndarray:
+    return hashed(step.seed, step.number, users)
+
+
+def entry_chances(sets: Csr, row_keys: np.ndarray, purpose: Key) -> np.ndarray:
+    """A number in [0, 1) for each entry, which depends only on its row's key and its column."""
+    return uniform(np.repeat(hashed(row_keys, purpose), sets.lengths), sets.indices)
+
+
+def sample_rows(sets: Csr, count: int, row_keys: np.ndarray, purpose: Key) -> np.ndarray:
+    """Up to `count` members of each row in random order, padded with -1. No id is favoured."""
+    rows, chances = sets.row_ids(), entry_chances(sets, row_keys, purpose)
+    order = np.argsort(rows + chances)
+    places = np.arange(sets.pairs) - sets.indptr[rows]
+    kept = places < count
+    padded = np.full((len(sets), min(count, sets.lengths.max(initial=1))), -1)
+    padded[rows[kept], places[kept]] = sets.indices[order[kept]]
+    return padded
+
+
+def hide_bundles(
+    records: Records, relations: Relations, step: Step, share: float, with_items: float
+) -> Hidden:
+    """Hide each bundle with the chance `share`.
+
+    A shop may log a bundle's sale as sales of its items too, and then the items would give it away. So for
+    the share `with_items` of the users they are hidden as well, unless a bundle still in view holds them.
+    """
+    users, bundles, items = records["user"], records["bundles"], records["items"]
+    keys = user_keys(users, step)
+    hide = entry_chances(bundles, keys, "hide") < share
+    seen, hidden = bundles.keep(~hide), bundles.keep(hide)
+    if with_items:
+        thorough = np.repeat(uniform(keys, "with items") < with_items, bundles.lengths)
+        telling, innocent = (bundles.keep(thorough & side) @ relations.bundle_item for side in (hide, ~hide))
+        entries = items.row_ids(), items.indices
+        items = items.keep(~telling.contains(*entries) | innocent.contains(*entries))
+    return Hidden(Query(users, seen, items), hidden)
