@@ -80,7 +80,10 @@ def step_seconds(data, steps, *arguments):
 def usual_seconds_to_target(data, seed):
     """Training and validation after every epoch. Building the graphs is included."""
     dataset, world = open_dataset(data), World(choose_device("auto"))
-    evaluator, began = Evaluator(dataset.shop, "valid", world), time.perf_counter()
+    evaluator, began = (
+        Evaluator(dataset.shop.relations, dataset.shop.held_out["valid"], world),
+        time.perf_counter(),
+    )
     for epoch, model in zip(
         range(1, MAX_EPOCHS + 1), filter(None, usual_steps(dataset, world, seed)), strict=False
     ):

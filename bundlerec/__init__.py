@@ -8,18 +8,37 @@ from bundlerec.errors import UserError
 if TYPE_CHECKING:
     from bundlerec.demonstration import demo
     from bundlerec.diagnosis import doctor
-    from bundlerec.serving.recommender import evaluate, load, recommend
+    from bundlerec.evaluation.comparison import compare
+    from bundlerec.evaluation.inspection import inspect
+    from bundlerec.serving.recommender import evaluate, generate, load, recommend
     from bundlerec.training.job import train
+    from bundlerec.training.sweeps import sweep
 
-__all__ = ["UserError", "demo", "doctor", "evaluate", "load", "recommend", "train"]
+__all__ = [
+    "UserError",
+    "compare",
+    "demo",
+    "doctor",
+    "evaluate",
+    "generate",
+    "inspect",
+    "load",
+    "recommend",
+    "sweep",
+    "train",
+]
 
 # The verbs are imported on first use, so that `bundlerec --help` does not wait for torch.
 _MODULE_OF = {
+    "compare": "evaluation.comparison",
     "demo": "demonstration",
     "doctor": "diagnosis",
     "evaluate": "serving.recommender",
+    "generate": "serving.recommender",
+    "inspect": "evaluation.inspection",
     "load": "serving.recommender",
     "recommend": "serving.recommender",
+    "sweep": "training.sweeps",
     "train": "training.job",
 }
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from bundlerec.data.csr import Csr
@@ -53,6 +54,26 @@ def awkward_relations(seed=0, users=9, bundles=8, items=12):
     x[0] = y[0] = z[0] = z[1] = z[:, 0] = z[:, 1] = y[:, 1] = False
     z[1, 0] = True
     return Relations.build(sparse(x), sparse(y), sparse(z))
+
+
+def records_of(relations):
+    """The stream of users, as one batch."""
+    return {
+        "user": np.arange(relations.users),
+        "bundles": relations.user_bundle,
+        "items": relations.user_item,
+    }
+
+
+def scrambled(model_class, config, relations):
+    """A model and its rows with no weight left at zero, so that every path carries a signal."""
+    torch.manual_seed(0)
+    model = model_class(config, relations)
+    for weight in model.parameters():
+        weight.data.normal_(std=0.3 if weight.dim() > 1 else 0.03)
+    return model, {
+        name: (torch.randn(t.rows, t.width) / 2).requires_grad_() for name, t in model.tables.items()
+    }
 
 
 def write_benchmark_files(shop, folder):

@@ -11,7 +11,7 @@ from types import ModuleType
 from bundlerec.cli.arguments import Arguments, suggestion
 from bundlerec.errors import UserError
 
-VERBS = ("demo", "train", "evaluate", "recommend", "doctor")
+VERBS = ("demo", "inspect", "train", "evaluate", "recommend", "generate", "compare", "doctor")
 # How long the other ranks of a node leave its first rank to report a mistake that they all met.
 DEFERENCE_SECONDS = 15
 

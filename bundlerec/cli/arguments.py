@@ -1,7 +1,8 @@
 """`key=value` words. Paths and ids are taken as typed, because Hydra would read `1.10` as a number."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from bundlerec.errors import UserError
@@ -32,14 +33,17 @@ def _ids(key: str, value: str) -> list[str]:
     return ids
 
 
-def _whole(key: str, value: str) -> int:
+def _converted(convert: Callable[[str], Any], expected: str, key: str, value: str) -> Any:
     try:
-        return int(value)
-    except ValueError:
-        raise UserError(f"{key}={value}: expected a whole number") from None
+        return convert(value)
+    except (ValueError, KeyError):
+        raise UserError(f"{key}={value}: expected {expected}") from None
 
 
-TEXT, IDS, WHOLE = _text, _ids, _whole
+TEXT, IDS = _text, _ids
+WHOLE = partial(_converted, int, "a whole number")
+NUMBER = partial(_converted, float, "a number")
+SWITCH = partial(_converted, lambda value: {"true": True, "false": False}[value.lower()], "true or false")
 
 
 class Arguments:

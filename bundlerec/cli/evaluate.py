@@ -1,4 +1,4 @@
-"""Print a trained model's metrics beside chance, popularity and overlap.
+"""Print a trained model's metrics beside chance and the rules, whole and by slice.
 
 usage: bundlerec evaluate run=RUN [device=auto]
 
@@ -10,10 +10,19 @@ example:
 
 import bundlerec
 from bundlerec.cli.arguments import TEXT, Arguments, require
-from bundlerec.cli.printing import print_metrics
+from bundlerec.cli.printing import SHOWN_METRICS, print_metrics, print_table, say
 
 
 def run(arguments: Arguments) -> None:
     settings = arguments.only(run=TEXT, device=TEXT)
     require(settings, "run")
-    print_metrics(bundlerec.evaluate(**settings))
+    results = bundlerec.evaluate(**settings)
+    print_metrics(results)
+    for title, columns in {"slices": ["users", *SHOWN_METRICS], "heads": list(SHOWN_METRICS)}.items():
+        if title in results:
+            say()
+            print_table(
+                [f"test {title}", *columns],
+                [[name, *map(row.get, columns)] for name, row in results[title].items()],
+            )
+    say(f"\n{results['coverage@20']:.1%} of the catalogue is in some test user's top 20.")

@@ -26,6 +26,8 @@ def say(text: str = "") -> None:
 
 
 def _cell(value: Any) -> str:
+    if value is None:
+        return "-"
     text = f"{value:.4f}" if isinstance(value, float) else str(value)
     # An id must not be able to send escape codes to the terminal.
     return text if text.isprintable() else ascii(text)
@@ -41,14 +43,23 @@ def print_arrow(table: Any) -> None:
     print_table(table.column_names, zip(*table.to_pydict().values(), strict=True))
 
 
-def print_metrics(results: dict[str, Any]) -> None:
-    rankers = [
-        (results["model"], results),
-        *(pair for pair in results["baselines"].items() if pair[0] != results["model"]),
-    ]
+def print_rankers(rankers: dict[str, Any]) -> None:
     rows = [
         [split, name, *(metrics[split][metric] for metric in SHOWN_METRICS)]
         for split in ("valid", "test")
-        for name, metrics in rankers
+        for name, metrics in rankers.items()
     ]
     print_table(["split", "model", *SHOWN_METRICS], rows)
+
+
+def describe_leak(leak: dict[str, Any]) -> str:
+    found = f"the item history holds every item of {leak['share']:.1%} of the held-out bundles (chance: {leak['chance']:.2%})"
+    if leak["leaks"]:
+        return f"LEAKED: {found}.\nThese figures measure copying. item_history=rebuilt removes the leak."
+    return f"No leak found: {found}."
+
+
+def print_metrics(results: dict[str, Any]) -> None:
+    print_rankers({results["model"]: results} | results["baselines"])
+    if results["leak"]["leaks"]:
+        say(f"\n{describe_leak(results['leak'])}")

@@ -4,9 +4,10 @@ usage: bundlerec train data=DATA out=RUN [model=MODEL] [key=value ...]
 
   data=        a benchmark's name, a folder in the benchmark format, or a prepared folder
   out=         the run's folder; the same command on the same data resumes there
-  model=       bgcn (default), popularity or overlap
+  model=       joint (default), pooled (fast), bgcn, bridge, crosscbr, lightgcn, mfbpr, popularity, overlap
   experiment=  a preset, such as bgcn_paper
   seed=0       epochs=200       model.lr=0.01       parallel.tables=auto   ...
+  --multirun   train every combination of values such as seed=0,1,2, each in a folder of out=
   --settings   list every setting of the chosen model with its value, and stop
 
 examples:
@@ -16,13 +17,14 @@ examples:
 
 import bundlerec
 from bundlerec.cli.arguments import TEXT, Arguments, require
-from bundlerec.cli.printing import print_metrics, print_table
+from bundlerec.cli.printing import SHOWN_METRICS, print_metrics, print_table
 
 
 def run(arguments: Arguments) -> None:
     list_settings = arguments.flag("--settings")
+    multirun = arguments.flag("--multirun") | arguments.flag("-m")
     paths, overrides = arguments.split(data=TEXT, out=TEXT)
-    if list_settings or len(paths) < 2:
+    if list_settings or (len(paths) < 2 and not multirun):
         from bundlerec.training.config import compose_config
 
         config = compose_config(overrides)  # `dta=x` is better called misspelt than data= missing
@@ -30,4 +32,11 @@ def run(arguments: Arguments) -> None:
             print_table(["setting", "value", "meaning"], config.described())
             return
     require(paths, "data", "out")
-    print_metrics(bundlerec.train(*overrides, **paths))
+    if not multirun:
+        print_metrics(bundlerec.train(*overrides, **paths))
+        return
+    rows = [
+        [result["run"], *map(result["valid"].get, SHOWN_METRICS)]
+        for result in bundlerec.sweep(*overrides, **paths)
+    ]
+    print_table(["validation, best first", *SHOWN_METRICS], rows)

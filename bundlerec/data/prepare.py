@@ -4,18 +4,24 @@ import difflib
 import hashlib
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
 from filelock import FileLock
 from platformdirs import user_cache_path
 
 from bundlerec.data import benchmark_format
 from bundlerec.data.dataset import Dataset, write_dataset
+from bundlerec.data.leak import with_rebuilt_history
+from bundlerec.data.shop import Shop
 from bundlerec.data.sources import SOURCES, download
 from bundlerec.errors import UserError
 from bundlerec.storage import FORMAT_VERSIONS, MANIFEST, checksum
 
 log = logging.getLogger(__name__)
+
+ItemHistory = Literal["published", "rebuilt"]
 
 
 def cache_folder() -> Path:
@@ -41,23 +47,33 @@ def _locate(data: str) -> Path:
     raise UserError(f"data={data} is neither a folder nor a benchmark; {hint}")
 
 
-def open_dataset(data: str, verify: bool = True) -> Dataset:
-    """Open a benchmark by name, a folder in the benchmark format, or a prepared folder."""
-    source = _locate(data)
-    if (source / MANIFEST).is_file():
-        return Dataset(source, verify)
-
-    files = benchmark_format.find_files(source)
-    key = hashlib.sha256("".join(map(checksum, files.values())).encode()).hexdigest()[:24]
-    folder = cache_folder() / f"prepared-v{FORMAT_VERSIONS['data set']}" / key
+def _cached(key: str, make: Callable[[], Shop], source: str, verify: bool) -> Dataset:
+    name = hashlib.sha256(key.encode()).hexdigest()[:24]
+    folder = cache_folder() / f"prepared-v{FORMAT_VERSIONS['data set']}" / name
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not folder.exists():  # another job may have made it while this one waited
-                shop = benchmark_format.read_shop(files)
+                shop = make()
                 log.info("preparing %s in %s", source, folder)
                 write_dataset(shop, folder)
     try:
         return Dataset(folder, verify)
     except UserError as error:
         raise UserError(f"{error}. Delete its folder to have it prepared again from {source}") from error
+
+
+def open_dataset(data: str, item_history: ItemHistory = "published", verify: bool = True) -> Dataset:
+    """Open a benchmark by name, a folder in the benchmark format, or a prepared folder."""
+    source = _locate(data)
+    if (source / MANIFEST).is_file():
+        dataset = Dataset(source, verify)
+    else:
+        files = benchmark_format.find_files(source)
+        key = "".join(map(checksum, files.values()))
+        dataset = _cached(key, lambda: benchmark_format.read_shop(files), str(source), verify)
+    if item_history == "published":
+        return dataset
+    return _cached(
+        f"rebuilt {dataset.fingerprint}", lambda: with_rebuilt_history(dataset.shop), str(source), verify
+    )

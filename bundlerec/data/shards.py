@@ -19,7 +19,7 @@ Records = dict[str, Any]
 BLOCKS_PER_SHARD = 1024
 MAX_BLOCK_RECORDS = 1024
 # An epoch shuffles whole blocks, so even a small data set needs many of them.
-MIN_BLOCKS = 256
+MIN_BLOCKS = 128
 
 
 def select(records: Records, rows: np.ndarray | slice) -> Records:

@@ -1,6 +1,6 @@
 """The user's own ids, and the row numbers that stand for them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -8,6 +8,13 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+
+Ids = Iterable[str | int] | str | int
+
+
+def id_list(ids: Ids) -> list[str]:
+    """As text and without repeats. A lone id is a list of one."""
+    return list(dict.fromkeys(map(str, [ids] if isinstance(ids, str | int | np.integer) else ids)))
 
 
 class Vocabulary:

@@ -1,38 +1,54 @@
 """Mean metrics over the users who have a held-out bundle, with the users split over the ranks."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from bundlerec.data.shop import HELD_OUT, Shop
+from bundlerec.data.csr import Csr
+from bundlerec.data.leak import measure_leak
+from bundlerec.data.shop import Relations, Shop
 from bundlerec.data.stream import share_of
 from bundlerec.evaluation.metrics import DEPTH, METRICS, metrics_by_user
-from bundlerec.evaluation.topk import Ranker
+from bundlerec.evaluation.topk import Ranker, chunks
 from bundlerec.models.rules import OverlapScorer, PopularityScorer
 from bundlerec.models.scoring import Query, Scorer
 from bundlerec.parallel.world import World
 
 
+def judge(answers: Csr, users: np.ndarray, ranked: np.ndarray) -> np.ndarray:
+    """The metrics of those of the users who have an answer."""
+    asked = answers.lengths_of(users) > 0
+    users, ranked = users[asked], ranked[asked]
+    return metrics_by_user(answers.contains(users[:, None], ranked), answers.lengths_of(users))
+
+
 class Evaluator:
-    def __init__(self, shop: Shop, split: str, world: World) -> None:
-        self._relations, self._answers, self._world = shop.relations, shop.held_out[split], world
-        users = np.flatnonzero(self._answers.lengths)
+    def __init__(self, relations: Relations, answers: Csr, world: World) -> None:
+        self._relations, self._answers, self._world = relations, answers, world
+        users = np.flatnonzero(answers.lengths)
         mine = share_of(len(users), world.rank, world.size)
         self._users, self._user_count = users[mine.start : mine.stop], len(users)
 
-    def _mean(self, sums: np.ndarray) -> dict[str, float]:
-        means = self._world.sum(torch.from_numpy(sums)) / self._user_count
+    def mean(self, sums: np.ndarray, users: int | None = None) -> dict[str, float]:
+        means = self._world.sum(torch.from_numpy(sums)) / (users or self._user_count)
         return dict(zip(METRICS, means.tolist(), strict=True))
 
-    def measure(self, scorer: Scorer) -> dict[str, float]:
-        ranker, sums = Ranker(scorer, self._relations), np.zeros(len(METRICS))
+    def rankings(
+        self, scorer: Scorer, allowed: np.ndarray | None = None
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """This rank's users, a chunk at a time, with their best bundles."""
+        ranker = Ranker(scorer, self._relations, allowed)
+        for users in chunks(self._users, self._relations.bundles):
+            yield users, ranker.rank(Query.for_users(users, self._relations), DEPTH).bundles
+
+    def measure(self, scorer: Scorer, allowed: np.ndarray | None = None) -> dict[str, float]:
+        sums = np.zeros(len(METRICS))
         with self._world.together():
-            for users in ranker.chunks(self._users):
-                ranking = ranker.rank(Query.for_users(users, self._relations), DEPTH)
-                hits = self._answers.contains(users[:, None], ranking.bundles)
-                sums += metrics_by_user(hits, self._answers.lengths_of(users)).sum(0)
-        return self._mean(sums)
+            for users, ranked in self.rankings(scorer, allowed):
+                sums += judge(self._answers, users, ranked).sum(0)
+        return self.mean(sums)
 
     def chance(self) -> dict[str, float]:
         """The exact expectation of a random order."""
@@ -41,16 +57,31 @@ class Evaluator:
         reachable = np.bincount(rows, ~train.contains(self._users[rows], answers.indices), len(answers))
         offered = train.columns - train.lengths_of(self._users)
         hits = (reachable / offered.clip(min=1))[:, None] * (np.arange(DEPTH) < offered[:, None])
-        return self._mean(metrics_by_user(hits, answers.lengths).sum(0))
+        return self.mean(metrics_by_user(hits, answers.lengths).sum(0))
+
+
+def on_both_splits(scorer: Scorer, shop: Shop, world: World) -> dict[str, Any]:
+    return {
+        split: Evaluator(shop.relations, answers, world).measure(scorer)
+        for split, answers in shop.held_out.items()
+    }
+
+
+def baselines(shop: Shop, world: World) -> dict[str, Any]:
+    """The metrics of chance and the rules."""
+    return {
+        "chance": {
+            split: Evaluator(shop.relations, answers, world).chance()
+            for split, answers in shop.held_out.items()
+        },
+        "popularity": on_both_splits(PopularityScorer(shop.relations), shop, world),
+        "overlap": on_both_splits(OverlapScorer(shop.relations), shop, world),
+    }
 
 
 def report(scorer: Scorer, shop: Shop, world: World) -> dict[str, Any]:
-    """A model's metrics on both held-out splits, beside those of chance and the rules."""
-    evaluators = {split: Evaluator(shop, split, world) for split in HELD_OUT}
-    rules = {"popularity": PopularityScorer(shop.relations), "overlap": OverlapScorer(shop.relations)}
-    baselines = {"chance": {split: evaluator.chance() for split, evaluator in evaluators.items()}}
-    for name, rule in rules.items():
-        baselines[name] = {split: evaluator.measure(rule) for split, evaluator in evaluators.items()}
-    return {split: evaluator.measure(scorer) for split, evaluator in evaluators.items()} | {
-        "baselines": baselines
+    """A model's metrics, with what is needed to judge them."""
+    return on_both_splits(scorer, shop, world) | {
+        "baselines": baselines(shop, world),
+        "leak": measure_leak(shop),
     }

@@ -25,6 +25,12 @@ class Ranking:
     fallback: np.ndarray  # for each user, whether popularity stood in for the model
 
 
+def chunks(users: np.ndarray, scores_each: int) -> Iterator[np.ndarray]:
+    """Groups of users whose scores fit in a fixed amount of memory."""
+    size = max(1, SCORES_PER_CHUNK // scores_each)
+    return (users[start : start + size] for start in range(0, len(users), size))
+
+
 def _sort_keys(scores: Tensor, tie_breaks: Tensor) -> Tensor:
     """Integers that order as (score, tie-break) does. A negative tie-break wraps round to the top."""
     bits = (scores + 0.0).view(torch.int32)  # adding zero turns -0.0 into 0.0
@@ -43,14 +49,10 @@ class Ranker:
     neither low ids nor any one bundle gains from a tie.
     """
 
-    def __init__(self, scorer: Scorer, relations: Relations) -> None:
+    def __init__(self, scorer: Scorer, relations: Relations, allowed: np.ndarray | None = None) -> None:
+        self._barred = None if allowed is None else torch.from_numpy(~allowed)
         self._scorer, self._popularity = scorer, PopularityScorer(relations)
         self._shuffle = torch.from_numpy(generator("ties").permutation(relations.bundles).astype(np.int32))
-
-    def chunks(self, users: np.ndarray) -> Iterator[np.ndarray]:
-        """Groups of users whose scores fit in a fixed amount of memory."""
-        size = max(1, SCORES_PER_CHUNK // len(self._shuffle))
-        return (users[start : start + size] for start in range(0, len(users), size))
 
     @torch.no_grad()
     def rank(self, query: Query, k: int) -> Ranking:
@@ -61,6 +63,8 @@ class Ranker:
         scores[
             torch.from_numpy(query.bundles.row_ids()), torch.from_numpy(query.bundles.indices)
         ] = -torch.inf
+        if self._barred is not None:
+            scores.masked_fill_(self._barred.to(device), -torch.inf)
 
         self._shuffle = shuffle = self._shuffle.to(device)
         starts = torch.from_numpy((hashed("ties", query.users) % len(shuffle)).astype(np.int32))

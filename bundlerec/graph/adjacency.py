@@ -32,6 +32,13 @@ def bipartite(relation: Csr) -> sp.csr_array:
     return sp.block_array([[None, matrix], [matrix.T, None]], format="csr")
 
 
+def light_graph(relation: Csr) -> SparseOperator:
+    """LightGCN's graph: symmetric normalisation and no self-loops."""
+    edges = bipartite(relation)
+    scale = sp.diags_array(reciprocal(edges.sum(1), 0.5))
+    return SparseOperator(scale @ edges @ scale)
+
+
 class Adjacency(nn.Module):
     """The matrix `direct + left @ right.T`. The product is never formed: it is nearly dense."""
 

@@ -1,5 +1,6 @@
 """The one sparse product: a weighted sum over neighbours is an embedding-bag lookup."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -37,19 +38,22 @@ class CsrMatrix(nn.Module):
         self.register_buffer("indices", torch.from_numpy(matrix.indices.astype(index_type)), persistent=False)
         self.register_buffer("weights", torch.tensor(matrix.data, dtype=torch.get_default_dtype()), False)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return weighted_sum(x, self.indptr, self.indices, self.weights)
+    def forward(self, x: Tensor, kept: Tensor | None = None) -> Tensor:
+        return weighted_sum(
+            x, self.indptr, self.indices, self.weights if kept is None else self.weights * kept
+        )
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, matrix: CsrMatrix, transpose: CsrMatrix) -> Tensor:
-        ctx.transpose = transpose
-        return matrix(x)
+    def forward(ctx: Any, x: Tensor, operator: "SparseOperator", kept: Tensor | None) -> Tensor:
+        ctx.operator, ctx.kept = operator, kept
+        return operator.matrix(x, kept)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.transpose(gradient), None, None
+        kept = None if ctx.kept is None else ctx.kept.index_select(0, ctx.operator.transposed_order)
+        return ctx.operator.transpose(gradient, kept), None, None
 
 
 class SparseOperator(nn.Module):
@@ -58,10 +62,24 @@ class SparseOperator(nn.Module):
     def __init__(self, matrix: sp.sparray) -> None:
         super().__init__()
         self.matrix = CsrMatrix(matrix)
-        self.transpose = CsrMatrix(matrix.T)
+        self.transpose = CsrMatrix(matrix.tocsr().T)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return _Product.apply(x, self.matrix, self.transpose)
+    @cached_property
+    def transposed_order(self) -> Tensor:
+        """For each entry of the transpose, its place among the matrix's."""
+        return self.matrix.indices.argsort(stable=True)
+
+    def forward(self, x: Tensor, kept: Tensor | None = None) -> Tensor:
+        """`kept` scales each entry of the matrix, for edge dropout."""
+        return _Product.apply(x, self, kept)
+
+    def sum_of_powers(self, x: Tensor, layers: int) -> Tensor:
+        """LightGCN's sum of `x` and its successive propagations."""
+        total = x
+        for _ in range(layers):
+            x = self(x)
+            total = total + x
+        return total
 
 
 class _SampledDots(torch.autograd.Function):

@@ -1,8 +1,9 @@
 """What a model is. It knows nothing about ranks or devices."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -17,8 +18,16 @@ from bundlerec.settings import Settings
 
 # Rows of a table by name and ids; None asks for every row.
 ReadRows = Callable[[str, Tensor | None], Tensor]
+Module = TypeVar("Module", bound=nn.Module)
 # Small data gets small batches, so that an epoch makes progress before validation judges it.
 MIN_STEPS_PER_EPOCH = 16
+
+
+def default(config: type[Settings], name: str, value: Any) -> Any:
+    """An inherited field with another default. It keeps its bounds and its description."""
+    field = copy.copy(config.model_fields[name])
+    field.default = value
+    return field
 
 
 class ModelConfig(Settings):
@@ -28,6 +37,7 @@ class ModelConfig(Settings):
 class LearnedConfig(ModelConfig):
     """How a model is optimised. A model's own config overrides the defaults that do not suit it."""
 
+    dim: PositiveInt = Field(64, le=4096, description="width of the tables and of every layer")
     lr: PositiveFloat = Field(0.01, description="learning rate")
     weight_decay: NonNegativeFloat = Field(0.0, description="L2 penalty on all weights, in the optimizer")
     dense_lr: PositiveFloat | None = Field(None, description="for the dense weights, if not lr")
@@ -37,6 +47,9 @@ class LearnedConfig(ModelConfig):
     batch_size: PositiveInt = Field(2048, description="records a step over all ranks; see min_steps")
     min_steps: PositiveInt = Field(
         MIN_STEPS_PER_EPOCH, description="batches shrink to give this many an epoch"
+    )
+    averaging: float = Field(
+        0.0, ge=0, lt=1, description="decay, by epoch, of the running mean of the weights"
     )
     patience: PositiveInt = Field(5, description="epochs with no gain on validation that end a phase")
 
@@ -72,6 +85,11 @@ class Bags(NamedTuple):
     indices: Tensor
     rows: Tensor
 
+    def entries(self, first: int, last: int) -> tuple[Tensor, Tensor]:
+        """The rows, counted from `first`, and the columns of the entries in rows `first` to `last - 1`."""
+        span = slice(self.indptr[first], self.indptr[last])
+        return self.rows[span] - first, self.indices[span]
+
 
 def as_tensors(value: Any, device: torch.device) -> Any:
     """Arrays as tensors and `Csr` as `Bags`, inside dictionaries and named tuples too."""
@@ -94,6 +112,25 @@ class Loss(NamedTuple):
         return Loss(self.total * weight, self.terms)
 
 
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def inside(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name.removeprefix(f"{prefix}."): t for name, t in tensors.items() if name.startswith(f"{prefix}.")
+    }
+
+
+def restored(build: Callable[[], Module], tensors: Mapping[str, Tensor], prefix: str) -> Module:
+    """A module for serving, with the weights that were exported `under(prefix)`, on their device."""
+    weights = inside(prefix, tensors)
+    with torch.random.fork_rng(devices=[]):  # building draws numbers, and the caller's stream must not move
+        module = build()
+    module.to(next(iter(weights.values())).device).load_state_dict(weights)
+    return module.requires_grad_(False)
+
+
 class Model(nn.Module):
     """The module's own parameters are the dense weights. Tables are only declared here."""
 
@@ -106,6 +143,10 @@ class Model(nn.Module):
         self.tables: dict[str, TableSpec] = {}
         # Each phase starts from the best weights so far and runs until validation stalls. A rule has none.
         self.phases: Sequence[str] = ()
+
+    def rate_scale(self, weight_name: str) -> float:
+        """What the dense learning rate is multiplied by for this parameter."""
+        return 1
 
     def plan(self, records: Records, step: Step) -> Plan:
         """Sample what the step needs and name its rows. `records` may be empty."""

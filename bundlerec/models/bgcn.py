@@ -6,24 +6,19 @@ from typing import Any, Literal
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from bundlerec.data.shards import Records
 from bundlerec.data.shop import Relations
 from bundlerec.graph import adjacency
 from bundlerec.graph.adjacency import Adjacency, BundleLinks, Normalisation
-from bundlerec.graph.operator import sampled_dots
-from bundlerec.models.base import LearnedConfig, Loss, Model, Plan, ReadRows, Step, TableSpec
+from bundlerec.models.base import Step, default
 from bundlerec.models.layers import Dropout, unit_rows
-from bundlerec.models.losses import RANKING_LOSSES
 from bundlerec.models.negatives import HardNegatives, draw_negatives
+from bundlerec.models.pairs import PairConfig, PairModel, PairSettings
 
-INITIAL_SPREAD = 0.02
 
-
-class BgcnConfig(LearnedConfig):
-    dim: PositiveInt = Field(64, le=4096, description="width of the tables and of each layer")
+class BgcnSettings(PairSettings):
     layers: PositiveInt = Field(1, le=8, description="rounds of propagation at each level")
     levels: Literal["both", "item", "bundle"] = Field("both", description="which levels propagate")
     bundle_links: BundleLinks = Field("weighted", description="messages between bundles that share items")
@@ -32,13 +27,15 @@ class BgcnConfig(LearnedConfig):
     unit_length: bool = Field(True, description="layer outputs and pooled bundles are scaled to unit length")
     message_dropout: float = Field(0.2, ge=0, lt=1, description="share of a layer's outputs dropped")
     node_dropout: float = Field(0.0, ge=0, lt=1, description="share of nodes that send no message")
-    loss: Literal["softmax", "bpr"] = Field("softmax", description="the two agree at one negative")
-    temperature: PositiveFloat = Field(1.3, description="the loss divides scores by it")
-    negatives: PositiveInt = Field(32, le=1024, description="negative bundles for each pair")
+    loss: Literal["softmax", "bpr"] = default(PairSettings, "loss", "softmax")
+    temperature: float = default(PairSettings, "temperature", 1.3)
+    negatives: int = default(PairSettings, "negatives", 32)
+
+
+class BgcnConfig(BgcnSettings, PairConfig):
     hard_negatives: HardNegatives = Field("both", description="the second phase's sampler; none skips it")
     hard_share: float = Field(0.1, ge=0, le=1, description="share of that phase's negatives that are hard")
-    l2: NonNegativeFloat = Field(0.0, description="L2 penalty on the batch's propagated vectors")
-    weight_decay: NonNegativeFloat = Field(3e-5, description="L2 penalty on all weights, in the optimizer")
+    weight_decay: float = default(PairConfig, "weight_decay", 3e-5)
 
 
 class Level(nn.Module):
@@ -65,23 +62,19 @@ class Level(nn.Module):
         return outputs
 
 
-class Bgcn(Model):
+class Bgcn(PairModel):
     Config = BgcnConfig
 
     def __init__(self, config: BgcnConfig, relations: Relations) -> None:
-        super().__init__(config, relations)
-        self.config = config
+        others = {"both": ("items", "bundles"), "item": ("items",), "bundle": ("bundles",)}[config.levels]
+        super().__init__(config, relations, ("users", *others))
         self.phases = ["uniform"] if config.hard_negatives == "none" else ["uniform", "hard"]
-        sizes = {"users": relations.users}
-        if config.levels != "bundle":
-            sizes["items"] = relations.items
+        if "items" in self.tables:
             self.item_level = Level("item", adjacency.item_level(relations, config.normalisation), config)
             self.pool = adjacency.users_and_pooled_bundles(relations)
-        if config.levels != "item":
-            sizes["bundles"] = relations.bundles
+        if "bundles" in self.tables:
             graph = adjacency.bundle_level(relations, config.normalisation, config.bundle_links)
             self.bundle_level = Level("bundle", graph, config)
-        self.tables = {name: TableSpec(rows, config.dim, INITIAL_SPREAD) for name, rows in sizes.items()}
 
     def vectors(self, rows: Mapping[str, Tensor], step: Step | None = None) -> tuple[Tensor, Tensor]:
         """(4) for all users and bundles, with the levels side by side so that (5) is one inner product."""
@@ -99,33 +92,9 @@ class Bgcn(Model):
                     side.append(part)
         return torch.cat(users, 1), torch.cat(bundles, 1)
 
-    def plan(self, records: Records, step: Step) -> Plan:
-        users, positives, config = records["user"], records["bundle"], self.config
-        hard = config.hard_negatives if step.phase == "hard" else "none"
-        negatives = draw_negatives(
+    def draw(self, users: np.ndarray, positives: np.ndarray, step: Step) -> np.ndarray:
+        config = self.config
+        hard: HardNegatives = config.hard_negatives if step.phase == "hard" else "none"
+        return draw_negatives(
             self.relations, users, positives, config.negatives, step, hard, config.hard_share
         )
-        inputs = {
-            "users": users,
-            "bundles": np.column_stack([positives, negatives.clip(min=0)]),
-            "usable": negatives >= 0,
-        }
-        return Plan(dict.fromkeys(self.tables), inputs)
-
-    def losses(self, rows: Mapping[str, Tensor], inputs: Mapping[str, Tensor], step: Step) -> dict[str, Loss]:
-        users, bundles = self.vectors(rows, step)
-        users, compared = users.index_select(0, inputs["users"]), inputs["bundles"]
-        scores = sampled_dots(users, bundles, compared) / self.config.temperature
-        losses: dict[str, Tensor] = {
-            self.config.loss: RANKING_LOSSES[self.config.loss](scores, inputs["usable"])
-        }
-        if self.config.l2:
-            # Each user, positive and negative of (6) counts once for each of the two scores that it is in.
-            squares = bundles.square().sum(1)[compared]
-            total = 2 * users.square().sum() + squares[:, 0].sum() + squares[:, 1:].mean(1).sum()
-            losses["l2"] = self.config.l2 * total
-        return {name: Loss(total, len(users)) for name, total in losses.items()}
-
-    def export(self, read: ReadRows) -> dict[str, Tensor]:
-        users, bundles = self.vectors({name: read(name, None) for name in self.tables})
-        return {"users": users, "bundles": bundles}

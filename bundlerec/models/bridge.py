@@ -1,6 +1,5 @@
 """BRIDGE (Bundle Recommendation via Instruction-Driven Generation). Equation numbers are the paper's."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,20 +9,19 @@ from torch import Tensor
 
 from bundlerec.data.shards import Records
 from bundlerec.data.shop import Relations
-from bundlerec.models.base import Loss, Model, Plan, ReadRows, Step, TableSpec
-from bundlerec.models.bridge_config import SAMPLED_ABOVE_ITEMS, BridgeConfig
+from bundlerec.models.base import Loss, Model, Plan, ReadRows, Step, TableSpec, under
+from bundlerec.models.bridge_config import BridgeConfig
 from bundlerec.models.bridge_network import Network
 from bundlerec.models.bridge_scorer import BridgeScorer
+from bundlerec.models.candidates import CandidateSampler
 from bundlerec.models.clusters import Clusters, clustering_loss, nearest_items
 from bundlerec.models.history import hide_bundles, sample_rows, user_keys
 from bundlerec.models.layers import unit_rows
-from bundlerec.models.likelihood import CandidateSampler, Items, Softmax
+from bundlerec.models.likelihood import Items, Softmax
 from bundlerec.models.negatives import draw_negatives
 from bundlerec.models.retrieval import relaxed_ranking_loss
 from bundlerec.models.scoring import Scorer
 from bundlerec.randomness import hashed, uniform
-
-log = logging.getLogger(__name__)
 
 INITIAL_SPREAD = 0.01
 TRIPLES_PER_USER = 4
@@ -41,13 +39,7 @@ class Bridge(Model):
         self.tables = {"items": TableSpec(relations.items, config.dim, INITIAL_SPREAD)}
         if self.network.catalogue:
             self.tables["bundles"] = TableSpec(relations.bundles, config.dim, INITIAL_SPREAD)
-        sampled = config.softmax == "sampled" or (
-            config.softmax == "auto" and relations.items > SAMPLED_ABOVE_ITEMS
-        )
-        log.info("the item softmax is %s", f"sampled, {config.softmax_samples} a step" if sampled else "full")
-        self.sampler = CandidateSampler(
-            self.network.prior.double().numpy(), config.softmax_samples if sampled else None
-        )
+        self.sampler = CandidateSampler(self.network.prior.double().numpy(), config)
 
     def plan(self, records: Records, step: Step) -> Plan:
         keys = user_keys(records["user"], step)
@@ -100,7 +92,7 @@ class Bridge(Model):
         return inputs
 
     def _targets(self, summed: Tensor, inputs: Mapping[str, Any]) -> Tensor:
-        """Clusters follow the current vectors. The context is in random order, so its first item is the anchor."""
+        """Clusters follow the current vectors. The anchor is the first item of the shuffled context."""
         targets, rows = inputs["targets"], inputs["instructed"]
         if self.config.instructions == "history" or not len(rows):
             return targets
@@ -135,7 +127,7 @@ class Bridge(Model):
 
         if config.retrieval == "learned":
             ranking = network.catalogue.loss(
-                proposal.query[:, 0], bundles, inputs["shares"], inputs["bundles"], inputs["answers"]
+                unit_rows(proposal.query[:, 0]), bundles, inputs["history"], inputs["answers"]
             )
         else:
             ranking = relaxed_ranking_loss(
@@ -159,7 +151,7 @@ class Bridge(Model):
 
     def export(self, read: ReadRows) -> dict[str, Tensor]:
         rows = {name: read(name, None) for name in self.tables}
-        weights = {f"network.{name}": weight for name, weight in self.network.state_dict().items()}
+        weights = under("network", self.network.state_dict())
         return {**weights, **rows, "unit_items": unit_rows(self.clusters.summed(rows["items"]))}
 
     @classmethod

@@ -12,12 +12,14 @@ from torch import Tensor
 from bundlerec.data.csr import Csr
 from bundlerec.data.shop import Relations
 from bundlerec.errors import UserError
-from bundlerec.models.base import as_tensors
+from bundlerec.graph.operator import CsrMatrix
+from bundlerec.models.base import as_tensors, restored
 from bundlerec.models.bridge_config import BridgeConfig
 from bundlerec.models.bridge_network import Network
 from bundlerec.models.clusters import nearest_items
 from bundlerec.models.decoding import Decoder
-from bundlerec.models.generator import Memory
+from bundlerec.models.generator import NEVER, Memory
+from bundlerec.models.layers import unit_rows
 from bundlerec.models.retrieval import Similarity
 from bundlerec.models.scoring import Query, Scorer, Wishes
 
@@ -26,14 +28,12 @@ MAX_ROWS_PER_CHUNK = 1024
 
 
 class BridgeScorer(Scorer):
+    generates = True
+
     def __init__(self, config: BridgeConfig, relations: Relations, tensors: Mapping[str, Tensor]) -> None:
         self._config, self._relations = config, relations
         self._items, self._unit_items = tensors["items"], tensors["unit_items"]
-        with torch.random.fork_rng(devices=[]):
-            self._network = Network(config, relations).to(self._items.device).requires_grad_(False)
-        self._network.load_state_dict(
-            {name: tensors[f"network.{name}"] for name in self._network.state_dict()}
-        )
+        self._network = restored(lambda: Network(config, relations), tensors, "network")
         self._bundles = self._network.bundle_vectors(tensors)
         self.decoder = Decoder(self._network.generator, self._items, self._network.prior)
 
@@ -48,15 +48,31 @@ class BridgeScorer(Scorer):
         if not self._config.generator:
             raise UserError("this run was trained with model.generator=false, so it cannot generate")
         size = max(1, min(LOGITS_PER_CHUNK // len(self._items), MAX_ROWS_PER_CHUNK) // wishes.count)
-        chunks = (slice(start, start + size) for start in range(0, len(keys), size))
-        return np.concatenate(
-            [
-                self.decoder.search(
-                    self._encode(query[rows])[0], replace(wishes, banned=wishes.banned[rows]), keys[rows]
-                )
-                for rows in chunks
-            ]
-        )
+        parts = []
+        for start in range(0, len(keys), size):
+            rows = slice(start, start + size)
+            memory, inputs = self._encode(query[rows])
+            guided = wishes.guidance and self._config.retrieval == "learned"
+            guide = self._expected_items(memory, inputs) if guided else None
+            parts.append(
+                self.decoder.search(memory, replace(wishes, banned=wishes.banned[rows]), keys[rows], guide)
+            )
+        return np.concatenate(parts)
+
+    def _learned_scores(self, memory: Memory, inputs: Mapping[str, Any]) -> Tensor:
+        first = self._network.generator.decode(memory.states[:, :0], memory)
+        return self._network.catalogue.scores(unit_rows(first.query[:, 0]), self._bundles, inputs["history"])
+
+    @cached_property
+    def _holders(self) -> CsrMatrix:
+        return CsrMatrix(self._relations.item_bundle.to_scipy()).to(self._items.device)
+
+    def _expected_items(self, memory: Memory, inputs: Mapping[str, Any]) -> Tensor:
+        """The log of the chance that an item is in the user's next bundle, by the ranking's own scores."""
+        scores = self._learned_scores(memory, inputs)
+        scores[inputs["history"].bundles.rows, inputs["history"].bundles.indices] = NEVER
+        # The floor keeps items that no bundle holds yet within the decoder's reach.
+        return self._holders(scores.softmax(1).T).T.add(0.1 / len(self._items)).log_().contiguous()
 
     def pseudo_bundles(self, query: Query) -> Csr:
         config, count = self._config, len(self._items)
@@ -79,6 +95,4 @@ class BridgeScorer(Scorer):
     def scores(self, query: Query) -> Tensor:
         if self._config.retrieval == "similarity":
             return self._similarity(self.pseudo_bundles(query))
-        memory, inputs = self._encode(query)
-        first = self._network.generator.decode(memory.states[:, :0], memory)
-        return self._network.catalogue.scores(first.query[:, 0], self._bundles, inputs["shares"])
+        return self._learned_scores(*self._encode(query))

@@ -29,11 +29,7 @@ class Clusters(nn.Module):
 
     def summed(self, items: Tensor) -> Tensor:
         """(2), summed over the layers. Scaled to unit length, as in (3), a sum is as good as a mean."""
-        total = layer = items
-        for _ in range(self.layers):
-            layer = self.graph(layer)
-            total = total + layer
-        return total
+        return self.graph.sum_of_powers(items, self.layers)
 
     def triples(self, anchors: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """Rows of an anchor, an item that shares a user with it, and one that does not."""

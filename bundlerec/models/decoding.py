@@ -41,10 +41,13 @@ class Decoder:
         return logits.scatter_(1, chosen, -torch.inf), stop
 
     @torch.no_grad()
-    def search(self, memory: Memory, wishes: Wishes, keys: np.ndarray) -> np.ndarray:
+    def search(
+        self, memory: Memory, wishes: Wishes, keys: np.ndarray, guide: Tensor | None = None
+    ) -> np.ndarray:
         """Histories by `wishes.count` by positions, padded with -1. A history's bundles are different sets.
 
-        `keys`, one for each history, decide what sampling draws.
+        `keys`, one for each history, decide what sampling draws. `guide` is a second opinion on each
+        history's items, as logits, which gets the weight `wishes.guidance`.
         """
         histories, slots, device = len(keys), wishes.count, self.items.device
         longest = wishes.size or max(self.generator.config.max_size, len(wishes.include) + 1)
@@ -65,13 +68,19 @@ class Decoder:
             # The end is judged before the bans, so that they do not shorten bundles.
             may_end = wishes.size is None and length >= max(MIN_OWN_SIZE, len(wishes.include) + 1)
             log_total = logits.logsumexp(1) if may_end or slots > 1 else torch.zeros_like(stop)
+            wants_to_end = (stop - log_total).sigmoid()
+            if guide is not None:
+                logits.view(histories, slots, -1).mul_(1 - wishes.guidance).add_(
+                    guide[:, None], alpha=wishes.guidance
+                )
+                log_total = logits.logsumexp(1) if slots > 1 else log_total
             logits[banned_entries] = -torch.inf
             width = min(max(slots, SAMPLED_AMONG) if wishes.sample else slots, len(self.items))
             best, options = logits.topk(width) if width > 1 else logits.max(1, keepdim=True)
 
             if wishes.size is None:
                 threshold = self._chances(row_keys, length, "end") if wishes.sample else 0.5
-                ending = (best[:, 0] == -torch.inf) | (may_end & ((stop - log_total).sigmoid() > threshold))
+                ending = (best[:, 0] == -torch.inf) | (may_end & (wants_to_end > threshold))
                 ending &= scores > -torch.inf
                 results[ending, :length] = chosen[ending]
                 scores = scores.masked_fill(ending, -torch.inf)

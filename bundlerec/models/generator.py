@@ -3,21 +3,21 @@
 from typing import NamedTuple
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from bundlerec.models.base import Step
 from bundlerec.models.layers import Dropout, unit_rows
-from bundlerec.models.pooling import SCALAR_GAIN
 from bundlerec.models.transformer import Block, Cache, normalised
 from bundlerec.settings import Settings
 
 # Finite, so that a row with nothing allowed gives zero gradients where -inf would give NaN.
 NEVER = -1e9
+# Under Adam a lone number moves by about one learning rate a step. This gain lets it keep up.
+SCALAR_GAIN = 30
 
 
-class GeneratorConfig(Settings):
-    dim: PositiveInt = Field(64, le=4096, description="width of the tables and of every layer")
+class GeneratorSettings(Settings):
     depth: PositiveInt = Field(1, le=12, description="blocks in the encoder, and in the decoder")
     heads: PositiveInt = Field(2, description="attention heads")
     context: PositiveInt = Field(24, le=4096, description="items of a history that the encoder reads (T)")
@@ -27,12 +27,6 @@ class GeneratorConfig(Settings):
     dropout: float = Field(0.2, ge=0, lt=1, description="in the Transformer")
     pointer: bool = Field(True, description="the decoder can copy an item from the history")
     beta: NonNegativeFloat = Field(0.0, description="size of the Gaussian noise on the logits in training")
-
-    @model_validator(mode="after")
-    def _heads_divide_the_width(self) -> "GeneratorConfig":
-        if self.dim % self.heads:
-            raise ValueError(f"model.dim={self.dim} must be a multiple of model.heads={self.heads}")
-        return self
 
 
 class Memory(NamedTuple):
@@ -61,9 +55,9 @@ def _readable(ids: Tensor) -> Tensor:
 class Generator(nn.Module):
     """Item vectors come from outside, because they are a table."""
 
-    def __init__(self, config: GeneratorConfig) -> None:
+    def __init__(self, config: GeneratorSettings, dim: int) -> None:
         super().__init__()
-        dim, dropout = config.dim, Dropout(config.dropout)
+        dropout = Dropout(config.dropout)
         self.config, self.scale = config, dim**0.5
         self.encoder, self.decoder = (
             nn.ModuleList(
@@ -91,7 +85,7 @@ class Generator(nn.Module):
     def decode(
         self, prefix: Tensor, memory: Memory, step: Step | None = None, caches: list[Cache] | None = None
     ) -> Proposal:
-        """Proposals after the start token and after each vector of `prefix`, less those that `caches` cover."""
+        """Proposals after the start token and each vector of `prefix`, less those already in `caches`."""
         done = caches[0].own.shape[3] if caches and caches[0].own is not None else 0
         places = torch.arange(prefix.shape[1] + 1, device=prefix.device)
         # Past the longest bundle of training, the last position stands for all.
@@ -110,4 +104,4 @@ class Generator(nn.Module):
             pointers = self.pointer(normed) @ memory.states[:, 1:].mT / self.scale + pointer_offset
             pointers = pointers.masked_fill(memory.ids[:, None] < 0, NEVER)
         stop = self.stop(normed)[..., 0] + SCALAR_GAIN * self.stop_offsets[known_places]
-        return Proposal(unit_rows(x) * (log_length / 10).exp(), pointers, stop)
+        return Proposal(unit_rows(x) * log_length.exp(), pointers, stop)

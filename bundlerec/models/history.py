@@ -7,9 +7,19 @@ import numpy as np
 from bundlerec.data.csr import Csr
 from bundlerec.data.shards import Records
 from bundlerec.data.shop import Relations
-from bundlerec.models.base import Step
+from bundlerec.models.base import LearnedConfig, Step, default
 from bundlerec.models.scoring import Query
 from bundlerec.randomness import Key, hashed, uniform
+
+
+class HistoryConfig(LearnedConfig):
+    """How the models that learn from hidden histories are optimised. A batch is of users."""
+
+    dense_lr: float | None = default(LearnedConfig, "dense_lr", 3e-4)
+    weight_decay: float = default(LearnedConfig, "weight_decay", 1e-4)
+    batch_size: int = default(LearnedConfig, "batch_size", 512)
+    averaging: float = default(LearnedConfig, "averaging", 0.8)
+    patience: int = default(LearnedConfig, "patience", 4)
 
 
 class Hidden(NamedTuple):

@@ -13,6 +13,11 @@ from bundlerec.randomness import generator, hashed
 MIN_LENGTH = 1e-6
 
 
+def constant(values: np.ndarray) -> Tensor:
+    """A tensor that follows its module to a device and stays out of its saved weights."""
+    return nn.Buffer(torch.tensor(values, dtype=torch.get_default_dtype()), persistent=False)
+
+
 class Dropout(nn.Module):
     """Dropout whose masks are windows, at random offsets, on one long random mask.
 
@@ -63,3 +68,22 @@ class _UnitRows(torch.autograd.Function):
 def unit_rows(x: Tensor) -> Tensor:
     """`F.normalize`, with a third of its passes over memory in the backward direction."""
     return _UnitRows.apply(x)
+
+
+class _LogSumExp(torch.autograd.Function):
+    """`logsumexp` that keeps the softmax for the backward pass, where torch's computes it again."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor) -> Tensor:
+        chances = logits.softmax(-1)
+        ctx.save_for_backward(chances)
+        return logits.amax(-1, keepdim=True) - chances.amax(-1, keepdim=True).log()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return ctx.saved_tensors[0] * gradient
+
+
+def log_sum_exp(logits: Tensor) -> Tensor:
+    """Over the last dimension, which is kept."""
+    return _LogSumExp.apply(logits)

@@ -1,41 +1,15 @@
 """The generator's softmax in training, over the whole catalogue or over a sample of it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from bundlerec.models.base import Loss, Step
 from bundlerec.models.generator import NEVER, Memory, Proposal
-from bundlerec.randomness import generator, hashed
-
-
-class Candidates(NamedTuple):
-    """Sorted items that stand for the catalogue, and the log of how many times each counts."""
-
-    ids: np.ndarray | Tensor
-    log_counts: np.ndarray | Tensor
-
-
-class CandidateSampler:
-    """Draws items by their prior. Weighting each by 1 / Q makes the sum of exponentials unbiased."""
-
-    def __init__(self, log_prior: np.ndarray, samples: int | None) -> None:
-        self._log_prior, self._samples = log_prior, samples
-        self._cumulative = np.exp(log_prior).cumsum()
-
-    def draw(self, step: Step) -> Candidates:
-        if self._samples is None:
-            return Candidates(np.arange(len(self._log_prior)), np.zeros(len(self._log_prior), np.float32))
-        chances = (
-            np.arange(self._samples) + generator(step.seed, step.number, "items").random(self._samples)
-        ) / self._samples
-        ids, times = np.unique(
-            np.searchsorted(self._cumulative, chances * self._cumulative[-1]), return_counts=True
-        )
-        return Candidates(ids, (np.log(times / self._samples) - self._log_prior[ids]).astype(np.float32))
+from bundlerec.models.layers import log_sum_exp
+from bundlerec.randomness import hashed
 
 
 class Items(NamedTuple):
@@ -79,7 +53,7 @@ class Softmax:
                 part + beta * torch.randn(part.shape, generator=noise, device=device) for part in logits
             ]
         self._rest, self._targets, self._pointers, self._stop = logits
-        self._log_total = torch.cat([_log_sum_exp(self._rest), *logits[1:]], 2).logsumexp(2, keepdim=True)
+        self._log_total = torch.cat([log_sum_exp(self._rest), *logits[1:]], 2).logsumexp(2, keepdim=True)
 
     @staticmethod
     def _logits(query: Tensor, items: Items) -> Tensor:
@@ -99,7 +73,7 @@ class Softmax:
         """
         wanted = self.remaining & (self.positions.T[:, :-1] == self.positions) if ordered else self.remaining
         log_chances = self._with_pointers(self._targets, self.targets.ids).masked_fill(~wanted, 0)
-        ends = (self.positions.T == sizes[:, None]) & (sizes[:, None] > 0)
+        ends = (sizes[:, None] == self.positions.T) & (sizes[:, None] > 0)
         by_position = (
             log_chances.sum(2) / wanted.sum(2).clamp(min=1) + (self._stop - self._log_total)[..., 0] * ends
         )
@@ -118,20 +92,3 @@ class Softmax:
         )
         exact = F.embedding(torch.cat([self.targets.ids, self.memory.ids], 1).clamp(min=0), features)
         return rest[:, 0] @ features[self.rest.ids] + (torch.cat([targets, pointers], 2) @ exact)[:, 0]
-
-
-class _LogSumExp(torch.autograd.Function):
-    """`logsumexp` that keeps the softmax for the backward pass, where torch's computes it again."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor) -> Tensor:
-        chances = logits.softmax(-1)
-        ctx.save_for_backward(chances)
-        return logits.amax(-1, keepdim=True) - chances.amax(-1, keepdim=True).log()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return ctx.saved_tensors[0] * gradient
-
-
-_log_sum_exp = _LogSumExp.apply

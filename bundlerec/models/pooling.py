@@ -1,33 +1,47 @@
-"""Vectors for bundles and users as sums of their parts, and the catalogue's scores against a vector."""
+"""Bundles and users as sums of their parts, and the scores of the catalogue for a history."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from pydantic import Field
 from torch import Tensor, nn
 
-from bundlerec.data.csr import Csr
 from bundlerec.data.shop import Relations
 from bundlerec.graph.adjacency import row_normalised
-from bundlerec.graph.operator import SparseOperator
+from bundlerec.graph.operator import CsrMatrix, SparseOperator
 from bundlerec.models.base import Bags, Loss, Step
-from bundlerec.models.layers import Dropout, unit_rows
+from bundlerec.models.layers import Dropout, constant, unit_rows
+from bundlerec.settings import Settings
 
 # With fewer buyers a bundle's own vector could only memorise, so its items alone stand for it.
 MIN_BUYERS = 2
-# A lone number moves by one learning rate a step at most. Scaling it lets it keep up with the vectors.
-SCALAR_GAIN = 30
+# Under Adam a lone number moves by about one learning rate a step. These gains let it keep up.
+SCALE_GAIN, OVERLAP_GAIN = 10, 200
+INITIAL_ITEM_WEIGHT = 2.0
+VALUES_PER_CHUNK, MIN_COLUMNS = 2**20, 16
+
+
+class PoolingSettings(Settings):
+    hide_share: float = Field(0.6, ge=0, le=1, description="of a user's bundles, hidden and predicted")
+    hide_items: float = Field(1.0, ge=0, le=1, description="chance that they take their items with them")
+    own_dropout: float = Field(0.5, ge=0, lt=1, description="share of bundles whose own vector is dropped")
+    overlap: bool = Field(True, description="learn what it is worth to have a bundle's items already")
+
+
+class History(NamedTuple):
+    """A pair of `Csr` in a plan, and of `Bags` on a device."""
+
+    items: Any
+    bundles: Any
 
 
 def pooled(vectors: Tensor, bags: Bags) -> Tensor:
     """Each bag's sum over the square root of its size."""
     sums = F.embedding_bag(bags.indices, vectors, bags.indptr, mode="sum", include_last_offset=True)
     return sums * bags.indptr.diff().clamp(min=1).to(sums.dtype).rsqrt()[:, None]
-
-
-def history_vectors(items: Tensor, bundles: Tensor, had_items: Bags, had_bundles: Bags) -> Tensor:
-    return unit_rows(pooled(bundles, had_bundles) + pooled(items, had_items))
 
 
 def expected_sales(sales: np.ndarray) -> np.ndarray:
@@ -42,53 +56,77 @@ def expected_sales(sales: np.ndarray) -> np.ndarray:
     return expected
 
 
-class Shares(NamedTuple):
-    """The share of a bundle's items that a user has, where it is not zero."""
+class Overlap(nn.Module):
+    """A learned function of how many of a bundle's items a user has, alone or in other bundles."""
 
-    users: np.ndarray | Tensor
-    bundles: np.ndarray | Tensor
-    values: np.ndarray | Tensor
+    def __init__(self, relations: Relations) -> None:
+        super().__init__()
+        self.holders = CsrMatrix(relations.item_bundle.to_scipy())
+        self.shares = CsrMatrix(row_normalised(relations.bundle_item))
+        self.root_sizes = constant(np.sqrt(relations.bundle_item.lengths))
+        self.weights = nn.Parameter(torch.zeros(3))
+
+    def _features(self, history: History) -> Tensor:
+        """Three matrices of users by bundles: the share of the bundle had, its square, and the cosine."""
+        users, items, bundles = (
+            len(history.items.indptr) - 1,
+            len(self.holders.indptr) - 1,
+            len(self.root_sizes),
+        )
+        share, square, cosine = features = self.root_sizes.new_empty(3, users, bundles)
+        counts, one = share.new_empty(users, 1), share.new_ones(())
+        # A few users at a time, as columns, so that the items-by-users matrix stays in the cache.
+        size = max(MIN_COLUMNS, VALUES_PER_CHUNK // items)
+        for first in range(0, users, size):
+            last = min(first + size, users)
+            alone, bought = (bags.entries(first, last)[::-1] for bags in history)
+            had = self.holders(share.new_zeros(bundles, last - first).index_put_(bought, one))
+            had.index_put_(alone, one).clamp_(max=1)
+            share[first:last], counts[first:last, 0] = self.shares(had).T, had.sum(0)
+        torch.mul(share, share, out=square)
+        torch.mul(share, self.root_sizes, out=cosine).mul_(counts.clamp(min=1).rsqrt())
+        return features
+
+    def forward(self, history: History) -> Tensor:
+        features = self._features(history)
+        return torch.mv(features.flatten(1).T, OVERLAP_GAIN * self.weights).view_as(features[0])
 
 
 class Catalogue(nn.Module):
-    """Builds bundle vectors and scores them: vector product + log popularity + a learned worth of overlap."""
+    """Score = query . bundle / temperature + log popularity + overlap."""
 
-    has_own_vector: Tensor
-    training_prior: Tensor
-    prior: Tensor
-
-    def __init__(self, relations: Relations, own_dropout: float) -> None:
+    def __init__(self, relations: Relations, settings: PoolingSettings) -> None:
         super().__init__()
         self.pool = SparseOperator(row_normalised(relations.bundle_item, 0.5))
-        self._item_shares = row_normalised(relations.bundle_item).T.tocsr().astype(np.float32)
-        self.dropout = Dropout(own_dropout)
-        self.overlap_weights = nn.Parameter(torch.zeros(2))
+        self.dropout = Dropout(settings.own_dropout)
+        self.overlap = Overlap(relations) if settings.overlap else None
+        self.log_scales = nn.Parameter(torch.zeros(2))  # of the query, and of a history's items
         sales = relations.bundle_user.lengths
-        for name, values in {
-            "has_own_vector": (sales >= MIN_BUYERS)[:, None],
-            # A bundle that nobody has bought may just be new, so it is no negative.
-            "training_prior": np.where(sales > 0, np.log1p(sales), -np.inf),
-            "prior": np.log(expected_sales(sales)),
-        }.items():
-            self.register_buffer(
-                name, torch.tensor(values, dtype=torch.get_default_dtype()), persistent=False
-            )
+        self.has_own_vector = constant((sales >= MIN_BUYERS)[:, None])
+        # A bundle that nobody has bought may just be new, so it is no negative.
+        self.training_prior = constant(np.where(sales > 0, np.log1p(sales), -np.inf))
+        self.prior = constant(np.log(expected_sales(sales)))
 
-    def vectors(self, items: Tensor, own: Tensor, step: Step | None = None) -> Tensor:
-        return self.pool(items) + self.dropout(own * self.has_own_vector, step, "own", whole_rows=True)
+    def bundles(self, rows: Mapping[str, Tensor], step: Step | None = None) -> Tensor:
+        own = self.dropout(self.has_own_vector, step, "own") * rows["bundles"]
+        return self.pool(rows["items"]) + own
 
-    def shares(self, items: Csr) -> Shares:
-        shares = (items.to_scipy() @ self._item_shares).tocoo()
-        return Shares(shares.row, shares.col, shares.data)
+    def users(self, items: Tensor, bundles: Tensor, history: History) -> Tensor:
+        item_weight = INITIAL_ITEM_WEIGHT * (SCALE_GAIN * self.log_scales[1]).exp()
+        return unit_rows(pooled(bundles, history.bundles) + item_weight * pooled(items, history.items))
 
-    def scores(self, queries: Tensor, bundles: Tensor, shares: Shares, training: bool = False) -> Tensor:
-        scores = torch.addmm(self.training_prior if training else self.prior, queries, bundles.T)
-        linear, square = SCALAR_GAIN * self.overlap_weights
-        worth = (linear + square * shares.values) * shares.values
-        return scores.index_put_((shares.users, shares.bundles), worth, accumulate=True)
+    def sharpened(self, queries: Tensor) -> Tensor:
+        return queries * (SCALE_GAIN * self.log_scales[0]).exp()
 
-    def loss(self, queries: Tensor, bundles: Tensor, shares: Shares, seen: Bags, hidden: Bags) -> Loss:
+    def scores(self, queries: Tensor, bundles: Tensor, history: History, training: bool = False) -> Tensor:
+        """`queries` have unit length."""
+        scores = torch.addmm(
+            self.training_prior if training else self.prior, self.sharpened(queries), bundles.T
+        )
+        return scores if self.overlap is None else scores.add_(self.overlap(history))
+
+    def loss(self, queries: Tensor, bundles: Tensor, history: History, hidden: Bags) -> Loss:
         """Cross-entropy of the hidden bundles among those not in view."""
-        scores = self.scores(queries, bundles, shares, training=True)
-        scores[seen.rows, seen.indices] = torch.finfo(scores.dtype).min
+        scores = self.scores(queries, bundles, history, training=True)
+        scores[history.bundles.rows, history.bundles.indices] = torch.finfo(scores.dtype).min
         return Loss(-scores.log_softmax(1)[hidden.rows, hidden.indices].sum(), len(hidden.indices))

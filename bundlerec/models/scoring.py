@@ -47,9 +47,13 @@ class Wishes:
     count: int = 1
     sample: bool = False
     temperature: float = 1.0
+    guidance: float = 0.0  # below 1
 
 
 class Scorer(ABC):
+    serves_unseen_users = True  # from their histories alone
+    generates = False
+
     @abstractmethod
     def scores(self, query: Query) -> Tensor:
         """A new float32 matrix of users by bundles, which the caller may overwrite."""
@@ -60,10 +64,12 @@ class Scorer(ABC):
 
     def compose(self, query: Query, wishes: Wishes, keys: np.ndarray) -> np.ndarray:
         """New bundles as users by `wishes.count` by items, padded with -1. `keys` decide what is sampled."""
-        raise UserError("this run's model only ranks bundles; to generate them, train model=bridge")
+        raise UserError("this run's model only ranks bundles; to generate them, train model=joint or bridge")
 
 
 class VectorScorer(Scorer):
+    serves_unseen_users = False
+
     def __init__(self, relations: Relations, users: Tensor, bundles: Tensor) -> None:
         self._relations, self._users, self._bundles = relations, users, bundles
 

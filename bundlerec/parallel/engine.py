@@ -3,35 +3,39 @@
 import torch
 from torch import Tensor, nn
 
-from bundlerec.models.base import LearnedConfig
+from bundlerec.models.base import LearnedConfig, Model
 from bundlerec.parallel.extras import require
 from bundlerec.parallel.optimizers import Adam, gradient_of
 from bundlerec.parallel.world import World
 
 
 class Engine:
-    def __init__(self, model: nn.Module, config: LearnedConfig, world: World) -> None:
+    def __init__(self, model: Model, config: LearnedConfig, world: World) -> None:
         self._world = world
         self._weights = dict(model.named_parameters())
         decay = config.weight_decay if config.dense_weight_decay is None else config.dense_weight_decay
-        self.adam = Adam(self._weights.values(), config.dense_lr or config.lr, decay)
+        groups: dict[float, list[Tensor]] = {}
+        for name, weight in self._weights.items():
+            groups.setdefault((config.dense_lr or config.lr) * model.rate_scale(name), []).append(weight)
+        self.adams = [Adam(weights, lr, decay) for lr, weights in groups.items()]
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         """Live views of each dense weight and its optimizer state."""
+        moments = {weight: adam.moments(weight) for adam in self.adams for weight in adam.state}
         return {
-            name: {"weight": weight.detach(), **self.adam.moments(weight)}
-            for name, weight in self._weights.items()
+            name: {"weight": weight.detach(), **moments[weight]} for name, weight in self._weights.items()
         }
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
 
     def step(self) -> None:
-        gradients = [gradient_of(weight) for weight in self._weights.values()]
-        if gradients and self._world.size > 1:
-            mean = self._world.mean(nn.utils.parameters_to_vector(gradients))
-            nn.utils.vector_to_parameters(mean, gradients)
-        self.adam.step(gradients)
+        for adam in self.adams:
+            gradients = [gradient_of(weight) for weight in adam.state]
+            if self._world.size > 1:
+                mean = self._world.mean(nn.utils.parameters_to_vector(gradients))
+                nn.utils.vector_to_parameters(mean, gradients)
+            adam.step(gradients)
         for weight in self._weights.values():
             weight.grad = None
 
@@ -39,7 +43,7 @@ class Engine:
 class DeepSpeedEngine(Engine):
     """The model holds no table, which matters: `initialize` would broadcast rank 0's shard over the rest."""
 
-    def __init__(self, model: nn.Module, config: LearnedConfig, world: World) -> None:
+    def __init__(self, model: Model, config: LearnedConfig, world: World) -> None:
         super().__init__(model, config, world)
         deepspeed = require("deepspeed")
         # Otherwise the first start on a CPU compiles a shared-memory collective for a minute.
@@ -49,8 +53,9 @@ class DeepSpeedEngine(Engine):
             "gradient_clipping": 0.0,
             "zero_optimization": {"stage": 0},
         }
-        optimizer = torch.optim.Adam(model.parameters(), **self.adam.settings)
-        optimizer.state.update(self.adam.state)
+        optimizer = torch.optim.Adam([{"params": list(adam.state), **adam.settings} for adam in self.adams])
+        for adam in self.adams:
+            optimizer.state.update(adam.state)
         self._engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
 
     def backward(self, loss: Tensor) -> None:

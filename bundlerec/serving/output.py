@@ -14,6 +14,8 @@ import pyarrow.parquet
 from bundlerec.errors import UserError
 from bundlerec.storage import drafted
 
+TEXT = pa.large_string()
+
 
 def _as_spreadsheet_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """A spreadsheet runs a cell that starts like a formula, quoted or not. An apostrophe stops it."""

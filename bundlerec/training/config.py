@@ -1,8 +1,10 @@
 """The settings of a run, composed by Hydra and validated by their types."""
 
 import difflib
+import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib import resources
 from typing import Any, Self
 
@@ -10,11 +12,13 @@ from hydra import compose, initialize_config_module
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import Field, NonNegativeFloat, PositiveInt, SerializeAsAny, field_validator
 
+from bundlerec.data.prepare import ItemHistory
 from bundlerec.errors import UserError
 from bundlerec.evaluation.metrics import METRICS
 from bundlerec.models import DEFAULT_MODEL, MODELS, model_class, model_config
@@ -23,9 +27,12 @@ from bundlerec.parallel.layout import Layout
 from bundlerec.parallel.world import Device
 from bundlerec.settings import Settings
 
+GROUPS = ("model", "experiment")
+
 
 class TrainConfig(Settings):
     model: SerializeAsAny[ModelConfig]
+    item_history: ItemHistory = Field("published", description="rebuilt: only the items of training bundles")
     seed: int = Field(
         0, ge=0, lt=2**32, description="decides the initial weights, the order and all sampling"
     )
@@ -77,7 +84,9 @@ def experiments() -> list[str]:
     return sorted(file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml"))
 
 
-def _compose(overrides: Sequence[str]) -> dict[str, Any]:
+@contextmanager
+def running_hydra() -> Iterator[Any]:
+    """A Hydra that knows every model. Its errors become plain messages."""
     # The typed configs hold the defaults, and Hydra gets them from there.
     store = ConfigStore.instance()
     defaults = TrainConfig(model=ModelConfig(name=DEFAULT_MODEL)).model_dump(exclude={"model"})
@@ -85,42 +94,61 @@ def _compose(overrides: Sequence[str]) -> dict[str, Any]:
     for name, model in MODELS.items():
         store.store(group="model", name=name, node=model.Config(name=name).model_dump())
 
-    # Hydra is a singleton, and the caller may be a Hydra application itself.
+    # Hydra is a singleton, and the caller may be a sweep or a Hydra application itself.
     callers_hydra, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
     try:
         with initialize_config_module("bundlerec.configs", version_base="1.3"):
-            values: Any = OmegaConf.to_container(compose("train", list(overrides)), resolve=True)
-            return values
+            yield GlobalHydra.instance().hydra
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(f"bad settings: {str(error).splitlines()[0]}") from error
     finally:
         GlobalHydra.instance().hydra = callers_hydra
 
 
-def compose_config(overrides: Sequence[str]) -> TrainConfig:
-    choices, keys = [], []
-    for text in overrides:
-        try:
-            override = OverridesParser.create().parse_override(text)
-        except HydraException:
-            raise UserError(f"cannot read the setting {text}: write key=value, or key='value'") from None
-        if override.is_sweep_override():
-            raise UserError(f"{text} gives several values; write a list as key=[a,b]")
-        if override.key_or_group == "model":
-            model_class(override.value())
-        elif override.key_or_group != "experiment":
-            keys.append(override.key_or_group)
-            continue
-        elif override.value() not in experiments():
-            raise UserError(f"{text} is unknown; the experiments are {', '.join(experiments())}")
-        choices.append(text)
+def _compose(overrides: Sequence[str]) -> Any:
+    with running_hydra():
+        return OmegaConf.to_container(compose("train", list(overrides)), resolve=True)
 
-    values = _compose(choices)
-    known = [name for name, _ in flatten(values) if name != "model.name"]
-    for key in keys:
-        if key not in known:
-            candidates = [*known, "model", "experiment", "data", "out"]
-            close = [name for name in known if name.endswith(f".{key}")]
-            close += difflib.get_close_matches(key, candidates, n=1)
-            raise UserError(f"unknown setting {key}" + (f"; did you mean {close[0]}?" if close else ""))
-    return TrainConfig.from_values(_compose(overrides) if keys else values)
+
+def parse_override(text: str) -> Override:
+    try:
+        return OverridesParser.create().parse_override(text)
+    except HydraException:
+        raise UserError(f"cannot read the setting {text}: write key=value, or key='value'") from None
+
+
+def check_overrides(overrides: Sequence[Override]) -> None:
+    """Name a model, a preset or a key that does not exist. Hydra's own message would advise adding it."""
+    choices = {
+        o.key_or_group: list(o.sweep_string_iterator())
+        if o.is_discrete_sweep()
+        else [o.get_value_element_as_str()]
+        for o in overrides
+        if o.key_or_group in GROUPS
+    }
+    for name in choices.get("model", ()):
+        model_class(name.strip("'\""))
+    for name in choices.get("experiment", ()):
+        if name.strip("'\"") not in experiments():
+            raise UserError(f"experiment={name} is unknown; the experiments are {', '.join(experiments())}")
+
+    keys = [o.key_or_group for o in overrides if o.key_or_group not in GROUPS]
+    for names in itertools.product(*choices.values()) if keys else ():
+        values = _compose([f"{group}={name}" for group, name in zip(choices, names, strict=True)])
+        known = [name for name, _ in flatten(values) if name != "model.name"]
+        for key in keys:
+            if key not in known:
+                close = [name for name in known if name.endswith("." + key.rpartition(".")[2])]
+                close += difflib.get_close_matches(key, [*known, *GROUPS, "data", "out"], n=1)
+                raise UserError(f"unknown setting {key}" + (f"; did you mean {close[0]}?" if close else ""))
+
+
+def compose_config(overrides: Sequence[str]) -> TrainConfig:
+    parsed = [parse_override(text) for text in overrides]
+    for override in parsed:
+        if override.is_sweep_override():
+            raise UserError(
+                f"{override.input_line} gives several values: add --multirun, or write a list as [a,b]"
+            )
+    check_overrides(parsed)
+    return TrainConfig.from_values(_compose(overrides))

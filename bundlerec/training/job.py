@@ -48,7 +48,7 @@ def train(
         with world.together():
             layout.import_libraries(world)
             # One rank of each node checks the checksums for all of them.
-            dataset = open_dataset(os.fspath(data), verify=world.local_rank == 0)
+            dataset = open_dataset(os.fspath(data), config.item_history, verify=world.local_rank == 0)
         if len(set(world.gather(dataset.fingerprint))) > 1:
             raise UserError(f"data={data} is not the same data on every node")
         world.on_main(lambda: held.enter_context(claim(folder, config, os.fspath(data), dataset.fingerprint)))
@@ -87,7 +87,7 @@ def _train(config: TrainConfig, layout: Layout, dataset: Dataset, folder: Path, 
                     else "No checkpoint was saved"
                 )
                 raise DivergedError(f"{error}, so training stopped. {kept}. Try a lower model.lr") from error
-            tensors = learner.export()
+            tensors = loop.export()[0]
 
         results = report(model_class(name).scorer(config.model, shop.relations, tensors), shop, world)
         curves.add("best", results["valid"], progress.step)

@@ -74,7 +74,7 @@ class Learner:
         return [piece for piece in self.pieces() if piece.name.endswith("/weight")]
 
     def set_steps(self, steps: int) -> None:
-        for adam in filter(None, [self.tables.adam, self.engine.adam]):
+        for adam in filter(None, [self.tables.adam, *self.engine.adams]):
             adam.set_steps(steps)
 
     @torch.no_grad()

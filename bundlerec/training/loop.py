@@ -2,15 +2,22 @@
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from torch import Tensor
 from tqdm import tqdm
 
+from bundlerec.data.csr import Csr
 from bundlerec.data.dataset import Dataset
 from bundlerec.data.stream import batches
 from bundlerec.evaluation.evaluator import Evaluator
+from bundlerec.evaluation.mixing import MixFitter, split_validation
 from bundlerec.models.base import Step
+from bundlerec.models.mixture import MIX, Mixture
+from bundlerec.models.scoring import Scorer
 from bundlerec.training.checkpoints import Checkpoints
 from bundlerec.training.config import TrainConfig
 from bundlerec.training.learner import Learner, Piece
@@ -42,19 +49,30 @@ class Loop:
         self._world, self._phases = learner.world, learner.model.phases
         self._shards = dataset.streams[learner.model.stream]
         self._batch_size = learner.config.batch_size_for(self._shards.records)
-        self._evaluator = Evaluator(dataset.shop, "valid", self._world)
-        self._best = [
-            Piece(f"best/{name}", tensor.to("cpu", copy=True), rows)
-            for name, tensor, rows in learner.weights()
-        ]
+        self._valid = dataset.shop.held_out["valid"]
+        # Where the answers are mostly new bundles, a model that ranks those below the old ones scores zero
+        # at every epoch. How well it ranks them among themselves then still tells the epochs apart.
+        unsold = dataset.shop.relations.bundle_user.lengths == 0
+        self._new_bundles = unsold if unsold[self._valid.indices].mean() > 0.5 else None
+        self._best = self._copy_of_weights("best")
+        self._mean = self._copy_of_weights("mean") if learner.config.averaging else []
 
-        stored = checkpoints.load([*learner.pieces(), *self._best])
+        stored = checkpoints.load(self._state())
         self.progress = Progress(**stored or {})
         if stored:
             learner.set_steps(self.progress.step)
             log.info("resuming from step %d, in epoch %d", self.progress.step, self.progress.epoch + 1)
         self._saved_step, self._saved_at = self.progress.step, time.monotonic()
         self._started = self._saved_at - self.progress.seconds
+
+    def _copy_of_weights(self, label: str) -> list[Piece]:
+        return [
+            Piece(f"{label}/{name}", tensor.to("cpu", copy=True), rows)
+            for name, tensor, rows in self._learner.weights()
+        ]
+
+    def _state(self) -> list[Piece]:
+        return [*self._learner.pieces(), *self._best, *self._mean]
 
     def run(self, curves: Curves) -> None:
         """Train to the end, and leave the best weights in the learner."""
@@ -68,6 +86,15 @@ class Loop:
         if self._saved_step < progress.step:
             self._save(curves)
         self._restore_best()
+
+    def export(self) -> tuple[dict[str, Tensor], Scorer, Csr]:
+        """The model's tensors, its scorer, and the validation pairs that played no part in either."""
+        model, tensors, answers = self._learner.model, self._learner.export(), self._valid
+        scorer = model.scorer(self._learner.config, model.relations, tensors)
+        if isinstance(scorer, Mixture):
+            fitting, answers = split_validation(answers)
+            tensors[MIX] = scorer.weights = MixFitter(scorer, fitting, self._world).weights()
+        return tensors, scorer, answers
 
     def _train_epoch(self, curves: Curves) -> None:
         progress, world, seed, records = self.progress, self._world, self._config.seed, self._shards.records
@@ -100,25 +127,42 @@ class Loop:
         progress.epoch += 1
         progress.offset = 0
 
+    @contextmanager
+    def _averaged_weights(self) -> Iterator[None]:
+        """Add this epoch's weights to their running mean, and put the mean in their place for a while."""
+        pairs = list(zip(self._mean, self._learner.weights(), strict=False))
+        decay, latest = self._learner.config.averaging, [live.tensor.clone() for _, live in pairs]
+        for mean, live in pairs:
+            mean.tensor.lerp_(live.tensor.cpu(), (1 - decay) / (1 - decay**self.progress.epoch))
+            live.tensor.copy_(mean.tensor)
+        yield
+        for (_, live), tensor in zip(pairs, latest, strict=True):
+            live.tensor.copy_(tensor)
+
     def _validate(self, curves: Curves) -> None:
         progress, learner = self.progress, self._learner
-        scorer = learner.model.scorer(learner.config, learner.model.relations, learner.export())
-        metrics, phase = self._evaluator.measure(scorer), self._phases[progress.phase]
+        with self._averaged_weights():
+            _, scorer, answers = self.export()
+            evaluator = Evaluator(learner.model.relations, answers, self._world)
+            metrics = evaluator.measure(scorer)
+            among_new = {} if self._new_bundles is None else evaluator.measure(scorer, self._new_bundles)
+        phase = self._phases[progress.phase]
         progress.seconds = time.monotonic() - self._started
         progress.curve.append(
             {"epoch": progress.epoch, "phase": phase, "seconds": progress.seconds, **metrics}
         )
         curves.add("valid", metrics, progress.step)
+        curves.add("valid_among_new_bundles", among_new, progress.step)
         curves.add("memory", peak_memory(self._world), progress.step)
 
-        score = sum(metrics[name] for name in self._config.monitor)
+        score = sum(metrics[name] + among_new.get(name, 0) for name in self._config.monitor)
         improved = score > progress.best_score
         shown = "  ".join(f"{name} {metrics[name]:.4f}" for name in self._config.monitor)
         log.info("epoch %d (%s)  valid %s%s", progress.epoch, phase, shown, "  best" if improved else "")
         progress.stale_epochs += 1
         if improved:
             progress.best_score, progress.best_epoch, progress.stale_epochs = score, progress.epoch, 0
-            for best, live in zip(self._best, learner.weights(), strict=True):
+            for best, live in zip(self._best, self._mean or learner.weights(), strict=True):
                 best.tensor.copy_(live.tensor)
         elif progress.stale_epochs >= learner.config.patience:
             progress.phase, progress.stale_epochs = progress.phase + 1, 0
@@ -134,7 +178,5 @@ class Loop:
     def _save(self, curves: Curves) -> None:
         curves.flush()
         self.progress.seconds = time.monotonic() - self._started
-        self._checkpoints.save(
-            self.progress.step, [*self._learner.pieces(), *self._best], asdict(self.progress)
-        )
+        self._checkpoints.save(self.progress.step, self._state(), asdict(self.progress))
         self._saved_step, self._saved_at = self.progress.step, time.monotonic()

@@ -14,28 +14,35 @@ from bundlerec.training.config import TrainConfig
 
 CONFIG_FILE = "config.yaml"
 LOCK_FILE = ".lock"
+REMEDY = "Choose another out=, or delete that folder"
+
+
+def stored_config(folder: Path) -> tuple[TrainConfig, str, str]:
+    """A run's settings, and the name and fingerprint of its data."""
+    try:
+        stored = yaml.safe_load((folder / CONFIG_FILE).read_bytes())
+        data = stored.pop("data")
+        return TrainConfig.from_values(stored), data["name"], data["fingerprint"]
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError, UserError) as error:
+        raise UserError(
+            f"{folder / CONFIG_FILE} is damaged, or is not the config of a run. {REMEDY}"
+        ) from error
 
 
 def _check(folder: Path, config: TrainConfig, fingerprint: str) -> None:
-    file, remedy = folder / CONFIG_FILE, "Choose another out=, or delete that folder"
-    if not file.exists():
+    if not (folder / CONFIG_FILE).exists():
         if folder.exists() and not folder.is_dir():
             raise UserError(f"out={folder} is a file, and a run needs a folder")
         if any(not entry.name.startswith(".") for entry in folder.glob("*")):
             raise UserError(f"out={folder} holds files that are not a run. Choose a new or empty folder")
         return
-    try:
-        stored = yaml.safe_load(file.read_bytes())
-        data = stored.pop("data")
-        name, same_data = data["name"], data["fingerprint"] == fingerprint
-        before = TrainConfig.from_values(stored).decisive()
-    except (yaml.YAMLError, AttributeError, KeyError, TypeError, UserError) as error:
-        raise UserError(f"{file} is damaged, or is not the config of a run. {remedy}") from error
-    if not same_data:
-        raise UserError(f"out={folder} holds a run on other data ({name}, as it was then). {remedy}")
+    stored, name, stored_fingerprint = stored_config(folder)
+    before = stored.decisive()
     for key, value in config.decisive().items():
         if before.get(key) != value:
-            raise UserError(f"out={folder} holds a run with {key}={before.get(key)}, not {value}. {remedy}")
+            raise UserError(f"out={folder} holds a run with {key}={before.get(key)}, not {value}. {REMEDY}")
+    if stored_fingerprint != fingerprint:
+        raise UserError(f"out={folder} holds a run on other data ({name}, as it was then). {REMEDY}")
 
 
 @contextmanager

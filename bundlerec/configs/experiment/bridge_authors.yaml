@@ -24,3 +24,5 @@ model:
   clustering_weight: 1.0
   dense_lr: 0.003
   weight_decay: 1.0e-5
+  averaging: 0.0
+  patience: 10

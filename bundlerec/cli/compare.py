@@ -1,0 +1,33 @@
+"""Compare runs: mean and spread over seeds, confidence intervals, and a t-test paired by user.
+
+usage: bundlerec compare runs=[A,B,...] [metric=recall@20] [split=test]
+
+  runs=   run folders, or folders of runs such as a sweep's out=; all on the same data and split
+  split=  use valid when you are choosing among the runs
+
+Runs that differ only in their seed form a group. Each group is tested against the best.
+
+example:
+  bundlerec train --multirun model=pooled,bgcn seed=0,1,2 data=youshu out=runs/both
+  bundlerec compare runs=[runs/both]
+"""
+
+from typing import Any
+
+import bundlerec
+from bundlerec.cli.arguments import IDS, TEXT, Arguments, require
+from bundlerec.cli.printing import print_table
+
+HEADERS = ["group", "seeds", "mean", "spread", "95% by seed", "95% by user", "to the best", "95% paired", "p"]
+
+
+def _shown(key: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return "{:.4f} to {:.4f}".format(*value)
+    return f"{value:.2g}" if key == "p_value" and value is not None else value
+
+
+def run(arguments: Arguments) -> None:
+    settings = arguments.only(runs=IDS, metric=TEXT, split=TEXT)
+    require(settings, "runs")
+    print_table(HEADERS, [[_shown(*cell) for cell in row.items()] for row in bundlerec.compare(**settings)])

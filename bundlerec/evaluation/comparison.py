@@ -1,0 +1,122 @@
+"""The `compare` verb: runs that differ only in their seed form a group, and groups are compared by user."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from bundlerec.errors import UserError
+from bundlerec.evaluation.evaluator import Evaluator, judge
+from bundlerec.evaluation.metrics import METRICS
+from bundlerec.parallel.world import World, choose_device
+from bundlerec.serving.saved_model import MODEL_FOLDER, load_model
+from bundlerec.storage import read_manifest
+from bundlerec.training.run_folder import CONFIG_FILE, stored_config
+
+CONFIDENCE = 0.95
+
+
+def _finished_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
+    """A folder that is not a run stands for the finished runs in it, as a sweep leaves them."""
+    runs = []
+    for path in (Path(name).expanduser() for name in paths):
+        found = (
+            [path]
+            if (path / CONFIG_FILE).exists()
+            else sorted(f.parent for f in path.glob(f"*/{CONFIG_FILE}"))
+        )
+        if not (finished := [run for run in found if (run / MODEL_FOLDER).is_dir()]):
+            raise UserError(f"{path} holds no finished run")
+        runs += finished
+    if not runs:
+        raise UserError("runs= names no run")
+    return list({run.resolve(): run for run in runs}.values())
+
+
+def _groups(runs: list[Path]) -> dict[str, list[Path]]:
+    """Each is named by its model, and by the settings that tell it from other groups of that model."""
+    settings = {run: stored_config(run)[0].decisive() for run in runs}
+    groups: dict[str, dict[int, Path]] = {}
+    for run, mine in settings.items():
+        alike = [theirs for theirs in settings.values() if theirs["model.name"] == mine["model.name"]]
+        telling = [key for key in mine if key != "seed" and any(theirs[key] != mine[key] for theirs in alike)]
+        group = groups.setdefault(
+            " ".join([mine["model.name"], *(f"{key}={mine[key]}" for key in telling)]), {}
+        )
+        if group.setdefault(mine["seed"], run) != run:
+            raise UserError(
+                f"{group[mine['seed']]} and {run} have the same settings and seed: give one of them"
+            )
+    return {name: list(group.values()) for name, group in groups.items()}
+
+
+def _by_user(run: Path, split: str, metric: str) -> np.ndarray:
+    world = World(choose_device("auto"))
+    _, scorer, shop = load_model(run, world.device)
+    rankings = Evaluator(shop.relations, shop.held_out[split], world).rankings(scorer)
+    return np.concatenate(
+        [judge(shop.held_out[split], *ranking)[:, METRICS.index(metric)] for ranking in rankings]
+    )
+
+
+def _interval(values: np.ndarray) -> list[float] | None:
+    if len(values) < 2:
+        return None
+    half = stats.t.ppf((1 + CONFIDENCE) / 2, len(values) - 1) * stats.sem(values)
+    return [float(values.mean() - half), float(values.mean() + half)]
+
+
+def _p_value(differences: np.ndarray) -> float | None:
+    if len(differences) < 2:
+        return None
+    return float(stats.ttest_1samp(differences, 0).pvalue) if differences.any() else 1.0
+
+
+def compare(
+    runs: Iterable[str | os.PathLike[str]], metric: str = "recall@20", split: str = "test"
+) -> list[dict[str, Any]]:
+    """One row for each group, best first.
+
+    `spread` and `seed_interval` are over the seeds. The rest is over the users, each averaged over the
+    seeds: `user_interval` for the mean, and against the best group a paired, two-sided t-test.
+    """
+    if metric not in METRICS:
+        raise UserError(f"metric={metric} is unknown; choose among {', '.join(METRICS)}")
+    if split not in ("valid", "test"):
+        raise UserError(f"split={split} must be valid or test")
+    folders = _finished_runs([runs] if isinstance(runs, str | os.PathLike) else runs)
+    fingerprints = {
+        read_manifest(run / MODEL_FOLDER, "model", verify=False)["fingerprint"]: run for run in folders
+    }
+    if len(fingerprints) > 1:
+        first, second, *_ = fingerprints.values()
+        raise UserError(
+            f"{first} and {second} were trained on different data or splits, so they cannot be compared"
+        )
+
+    values = {
+        name: np.stack([_by_user(run, split, metric) for run in group])
+        for name, group in _groups(folders).items()
+    }
+    order = sorted(values, key=lambda name: -values[name].mean())
+    rows = []
+    for name in order:
+        seeds, users = values[name].mean(1), values[name].mean(0)
+        differences, is_best = users - values[order[0]].mean(0), name == order[0]
+        rows.append(
+            {
+                "group": name,
+                "seeds": len(seeds),
+                "mean": float(seeds.mean()),
+                "spread": float(seeds.std(ddof=1)) if len(seeds) > 1 else None,
+                "seed_interval": _interval(seeds),
+                "user_interval": _interval(users),
+                "difference": None if is_best else float(differences.mean()),
+                "difference_interval": None if is_best else _interval(differences),
+                "p_value": None if is_best else _p_value(differences),
+            }
+        )
+    return rows

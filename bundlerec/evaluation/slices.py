@@ -1,0 +1,72 @@
+"""Test metrics for kinds of user and kinds of bundle, and for each head of a mixture."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from bundlerec.data.csr import Csr
+from bundlerec.data.shop import Relations, Shop
+from bundlerec.evaluation.evaluator import Evaluator, judge
+from bundlerec.evaluation.metrics import METRICS
+from bundlerec.evaluation.mixing import MixFitter, split_validation
+from bundlerec.models.mixture import Mixture
+from bundlerec.models.scoring import Scorer
+from bundlerec.parallel.world import World
+
+ACTIVITY = {
+    "users with 0-3 bundles": (0, 3),
+    "users with 4-15 bundles": (4, 15),
+    "users with 16+ bundles": (16, np.inf),
+}
+POPULAR_SHARE = 0.2
+COVERAGE_CUTOFF = 20
+NEVER_BOUGHT, AMONG_NEVER_BOUGHT = "bundles never bought", "bundles never bought, among themselves"
+
+
+def _slices(relations: Relations, answers: Csr) -> dict[str, Csr]:
+    """Each is a subset of the held-out pairs. Kinds are told from training data alone."""
+    activity = relations.user_bundle.lengths[answers.row_ids()]
+    sales, least_popular = (
+        relations.bundle_user.lengths[answers.indices],
+        np.quantile(relations.bundle_user.lengths, 1 - POPULAR_SHARE),
+    )
+    chosen = {name: (low <= activity) & (activity <= high) for name, (low, high) in ACTIVITY.items()} | {
+        "popular bundles": sales > least_popular,
+        "long-tail bundles": (sales > 0) & (sales <= least_popular),
+        NEVER_BOUGHT: sales == 0,
+    }
+    return {name: answers.keep(entries) for name, entries in chosen.items() if entries.any()}
+
+
+def by_slice(scorer: Scorer, shop: Shop, world: World) -> dict[str, Any]:
+    """Metrics for each slice that has a pair, and the share of the catalogue that is in someone's top 20."""
+    relations, answers = shop.relations, shop.held_out["test"]
+    evaluator, slices = Evaluator(relations, answers, world), _slices(relations, answers)
+    sums, shown = {name: np.zeros(len(METRICS)) for name in slices}, torch.zeros(relations.bundles)
+    for users, ranked in evaluator.rankings(scorer):
+        top = ranked[:, :COVERAGE_CUTOFF]
+        shown[top[top >= 0]] = 1
+        for name, pairs in slices.items():
+            sums[name] += judge(pairs, users, ranked).sum(0)
+
+    counts = {name: int(np.count_nonzero(pairs.lengths)) for name, pairs in slices.items()}
+    results = {name: {"users": counts[name], **evaluator.mean(sums[name], counts[name])} for name in slices}
+    if NEVER_BOUGHT in slices:
+        among = Evaluator(relations, slices[NEVER_BOUGHT], world).measure(
+            scorer, relations.bundle_user.lengths == 0
+        )
+        results[AMONG_NEVER_BOUGHT] = {"users": counts[NEVER_BOUGHT], **among}
+    return {"slices": results, f"coverage@{COVERAGE_CUTOFF}": (world.sum(shown) > 0).float().mean().item()}
+
+
+def by_head(mixture: Mixture, shop: Shop, world: World) -> dict[str, Any]:
+    """Each head alone, and the mix fitted again without it. All were trained together."""
+    evaluator = Evaluator(shop.relations, shop.held_out["test"], world)
+    fitter = MixFitter(mixture, split_validation(shop.held_out["valid"])[0], world)
+    results = {f"{name} alone": evaluator.measure(head) for name, head in mixture.heads.items()}
+    for name in mixture.heads if len(mixture.heads) > 1 else ():
+        results[f"without {name}"] = evaluator.measure(
+            Mixture(mixture.heads, shop.relations, fitter.weights(name))
+        )
+    return results

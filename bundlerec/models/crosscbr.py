@@ -1,0 +1,115 @@
+"""CrossCBR (Ma et al., KDD 2022): an item view and a bundle view, pulled together by a contrastive loss."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from bundlerec.data.shards import Records
+from bundlerec.data.shop import Relations
+from bundlerec.graph.adjacency import light_graph, users_and_pooled_bundles
+from bundlerec.graph.operator import SparseOperator
+from bundlerec.models.base import Loss, Plan, Step, default
+from bundlerec.models.layers import Dropout, log_sum_exp, unit_rows
+from bundlerec.models.pairs import PairConfig, PairModel
+from bundlerec.randomness import generator
+
+
+class CrossCbrConfig(PairConfig):
+    layers: PositiveInt = Field(1, le=8, description="rounds of propagation in each view")
+    edge_dropout: float = Field(0.2, ge=0, lt=1, description="share of edges dropped at each step")
+    contrast_weight: NonNegativeFloat = Field(0.04, description="of the contrastive loss")
+    contrast_temperature: PositiveFloat = Field(0.25, description="of the contrastive loss")
+    lr: float = default(PairConfig, "lr", 0.001)
+    weight_decay: float = default(PairConfig, "weight_decay", 1e-4)
+    averaging: float = default(PairConfig, "averaging", 0.8)
+    patience: int = default(PairConfig, "patience", 15)
+
+
+class CrossCbr(PairModel):
+    Config = CrossCbrConfig
+
+    def __init__(self, config: CrossCbrConfig, relations: Relations) -> None:
+        super().__init__(config, relations, ("users", "items", "bundles"))
+        self.item_graph, self.bundle_graph = (
+            light_graph(relations.user_item),
+            light_graph(relations.user_bundle),
+        )
+        self.pool = users_and_pooled_bundles(relations)
+        self.dropout = Dropout(config.edge_dropout)
+
+    def _kept(self, graph: SparseOperator, step: Step | None, site: str) -> Tensor | None:
+        weights = graph.matrix.weights
+        return (
+            self.dropout.mask(weights, weights.shape, step, site).clone()
+            if step and self.dropout.rate
+            else None
+        )
+
+    def _view(self, graph: SparseOperator, users: Tensor, others: Tensor, kept: Tensor | None) -> Tensor:
+        total = layer = torch.cat([users, others])
+        for _ in range(self.config.layers):
+            layer = graph(layer, kept)
+            total = total + unit_rows(layer)
+        return total
+
+    def _views(self, rows: Mapping[str, Tensor], step: Step | None) -> Tensor:
+        """Users and then bundles, with the two views side by side."""
+        by_items = self._view(
+            self.item_graph, rows["users"], rows["items"], self._kept(self.item_graph, step, "items")
+        )
+        by_bundles = self._view(
+            self.bundle_graph, rows["users"], rows["bundles"], self._kept(self.bundle_graph, step, "bundles")
+        )
+        if (kept := self._kept(self.pool, step, "pool")) is not None:
+            kept[: self.relations.users] = 1  # these entries only pass the users through
+        return torch.cat([self.pool(by_items, kept), by_bundles], 1)
+
+    def vectors(self, rows: Mapping[str, Tensor], step: Step | None = None) -> tuple[Tensor, Tensor]:
+        users, bundles = self._views(rows, step).split([self.relations.users, self.relations.bundles])
+        return users, bundles
+
+    def plan(self, records: Records, step: Step) -> Plan:
+        """The paper contrasts within the batch, which no one rank sees. A batch drawn by the step stands in."""
+        sales, plan = self.relations.user_bundle, super().plan(records, step)
+        drawn = generator(step.seed, step.number, "rivals").integers(
+            sales.pairs, size=self.config.batch_size_for(sales.pairs)
+        )
+        rivals = {
+            "user": np.searchsorted(sales.indptr, drawn, side="right") - 1,
+            "bundle": sales.indices[drawn],
+        }
+        for side, first_row in {"user": 0, "bundle": self.relations.users}.items():
+            # A repeated id is computed once and counted as often as it occurs.
+            (own, own_counts), (others, counts) = (
+                np.unique(ids[side], return_counts=True) for ids in (records, rivals)
+            )
+            plan.inputs[side] = {
+                "own": own + first_row,
+                "own_counts": own_counts,
+                "rivals": others + first_row,
+                "counts": counts,
+            }
+        return plan
+
+    def _contrast(
+        self, views: Tensor, own: Tensor, own_counts: Tensor, rivals: Tensor, counts: Tensor
+    ) -> Tensor:
+        """InfoNCE from the item view to the bundle view."""
+        both = unit_rows(views.index_select(0, torch.cat([own, rivals])).unflatten(1, (2, -1)))
+        mine, theirs = both.split([len(own), len(rivals)])
+        anchors = mine[:, 0] / self.config.contrast_temperature
+        positive = (anchors * mine[:, 1]).sum(1)
+        others = log_sum_exp(torch.addmm(counts.to(views).log(), anchors, theirs[:, 1].T))[:, 0]
+        return (torch.logaddexp(positive, others) - positive) @ own_counts.to(views)
+
+    def losses(self, rows: Mapping[str, Tensor], inputs: Mapping[str, Any], step: Step) -> dict[str, Loss]:
+        views = self._views(rows, step)
+        users, bundles = views.split([self.relations.users, self.relations.bundles])
+        contrast = (self._contrast(views, **inputs["user"]) + self._contrast(views, **inputs["bundle"])) / 2
+        return self.ranking_losses(users, bundles, inputs) | {
+            "contrast": Loss(contrast * self.config.contrast_weight, len(inputs["users"]))
+        }

@@ -1,0 +1,33 @@
+"""LightGCN (He et al., SIGIR 2020) on the user-bundle graph."""
+
+from collections.abc import Mapping
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor
+
+from bundlerec.data.shop import Relations
+from bundlerec.graph.adjacency import light_graph
+from bundlerec.models.base import Step, default
+from bundlerec.models.pairs import PairConfig, PairModel
+
+
+class LightGcnConfig(PairConfig):
+    layers: PositiveInt = Field(2, le=8, description="rounds of propagation")
+    weight_decay: float = default(PairConfig, "weight_decay", 1e-5)
+    patience: int = default(PairConfig, "patience", 15)
+
+
+class LightGcn(PairModel):
+    Config = LightGcnConfig
+
+    def __init__(self, config: LightGcnConfig, relations: Relations) -> None:
+        super().__init__(config, relations)
+        self.graph = light_graph(relations.user_bundle)
+
+    def vectors(self, rows: Mapping[str, Tensor], step: Step | None = None) -> tuple[Tensor, Tensor]:
+        total = self.graph.sum_of_powers(torch.cat([rows["users"], rows["bundles"]]), self.config.layers)
+        users, bundles = (total / (self.config.layers + 1)).split(
+            [self.relations.users, self.relations.bundles]
+        )
+        return users, bundles

@@ -1,0 +1,20 @@
+"""Matrix factorisation with the BPR loss (Rendle et al., UAI 2009)."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from bundlerec.models.base import Step, default
+from bundlerec.models.pairs import PairConfig, PairModel
+
+
+class MfbprConfig(PairConfig):
+    weight_decay: float = default(PairConfig, "weight_decay", 1e-4)
+    patience: int = default(PairConfig, "patience", 15)
+
+
+class Mfbpr(PairModel):
+    Config = MfbprConfig
+
+    def vectors(self, rows: Mapping[str, Tensor], step: Step | None = None) -> tuple[Tensor, Tensor]:
+        return rows["users"], rows["bundles"]

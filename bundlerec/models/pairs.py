@@ -1,0 +1,80 @@
+"""Models that give each user and bundle a vector, and learn from pairs against sampled negatives."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from bundlerec.data.shards import Records
+from bundlerec.data.shop import Relations
+from bundlerec.graph.operator import sampled_dots
+from bundlerec.models.base import LearnedConfig, Loss, Model, Plan, ReadRows, Step, TableSpec
+from bundlerec.models.losses import RANKING_LOSSES
+from bundlerec.models.negatives import draw_negatives
+from bundlerec.settings import Settings
+
+INITIAL_SPREAD = 0.02
+
+
+class PairSettings(Settings):
+    loss: Literal["softmax", "bpr"] = Field("bpr", description="the two agree at one negative")
+    temperature: PositiveFloat = Field(1.0, description="the loss divides scores by it")
+    negatives: PositiveInt = Field(1, le=1024, description="negative bundles for each pair")
+    l2: NonNegativeFloat = Field(0.0, description="L2 penalty on the batch's vectors")
+
+
+class PairConfig(PairSettings, LearnedConfig):
+    pass
+
+
+class PairModel(Model):
+    """A subclass names its tables, among "users", "items" and "bundles", and defines `vectors`."""
+
+    Config = PairConfig
+    config: Any
+
+    def __init__(
+        self, config: PairConfig, relations: Relations, tables: tuple[str, ...] = ("users", "bundles")
+    ) -> None:
+        super().__init__(config, relations)
+        self.config, self.phases = config, ["uniform"]
+        self.tables = {
+            name: TableSpec(getattr(relations, name), config.dim, INITIAL_SPREAD) for name in tables
+        }
+
+    def vectors(self, rows: Mapping[str, Tensor], step: Step | None = None) -> tuple[Tensor, Tensor]:
+        """Of all users and all bundles. There is no step in evaluation."""
+        raise NotImplementedError
+
+    def draw(self, users: np.ndarray, positives: np.ndarray, step: Step) -> np.ndarray:
+        return draw_negatives(self.relations, users, positives, self.config.negatives, step)
+
+    def plan(self, records: Records, step: Step) -> Plan:
+        negatives = self.draw(records["user"], records["bundle"], step)
+        inputs = {
+            "users": records["user"],
+            "bundles": np.column_stack([records["bundle"], negatives.clip(min=0)]),
+            "usable": negatives >= 0,
+        }
+        return Plan(dict.fromkeys(self.tables), inputs)
+
+    def ranking_losses(self, users: Tensor, bundles: Tensor, inputs: Mapping[str, Any]) -> dict[str, Loss]:
+        config, users, compared = self.config, users.index_select(0, inputs["users"]), inputs["bundles"]
+        scores = sampled_dots(users, bundles, compared) / config.temperature
+        losses = {config.loss: RANKING_LOSSES[config.loss](scores, inputs["usable"])}
+        if config.l2:
+            # A vector counts once for each of a triple's two scores that it is in.
+            squares = bundles.square().sum(1).index_select(0, compared.flatten()).view_as(compared)
+            losses["l2"] = config.l2 * (
+                2 * users.square().sum() + squares[:, 0].sum() + squares[:, 1:].mean(1).sum()
+            )
+        return {name: Loss(total, len(users)) for name, total in losses.items()}
+
+    def losses(self, rows: Mapping[str, Tensor], inputs: Mapping[str, Any], step: Step) -> dict[str, Loss]:
+        return self.ranking_losses(*self.vectors(rows, step), inputs)
+
+    def export(self, read: ReadRows) -> dict[str, Tensor]:
+        users, bundles = self.vectors({name: read(name, None) for name in self.tables})
+        return {"users": users, "bundles": bundles}

@@ -1,0 +1,69 @@
+from dataclasses import replace
+
+import pytest
+
+import bundlerec
+from bundlerec.data.dataset import write_dataset
+from bundlerec.data.prepare import open_dataset
+from bundlerec.data.shop import Relations
+from tests.support import dense, public_data
+
+
+@pytest.fixture(scope="module")
+def leaky(shop, tmp_path_factory):
+    """A shop that logs the sale of a bundle as sales of its items."""
+    train, contents = shop.relations.user_bundle, shop.relations.bundle_item
+    items = (train | shop.held_out["valid"] | shop.held_out["test"]) @ contents
+    return write_dataset(
+        replace(shop, relations=Relations.build(train, items, contents)),
+        tmp_path_factory.mktemp("leaky") / "data",
+    )
+
+
+@pytest.mark.parametrize("item_history", ["published", "rebuilt"])
+def test_the_leak_equals_a_dense_count(leaky, item_history):
+    shop = open_dataset(str(leaky), item_history).shop
+    x, y, z = map(dense, (shop.relations.user_bundle, shop.relations.user_item, shop.relations.bundle_item))
+    held_out, covered = sum(map(dense, shop.held_out.values())), y @ z.T == z.sum(1)
+    leak = bundlerec.inspect(leaky, item_history)["leak"]
+    assert leak["share"] == pytest.approx((held_out * covered).sum() / held_out.sum())
+    assert leak["chance"] == pytest.approx(
+        held_out.sum(1) @ ((covered * (1 - x)).sum(1) / (1 - x).sum(1)) / held_out.sum()
+    )
+    assert leak["leaks"] == (item_history == "published")
+    assert (y == (x @ z > 0)).all() == (item_history == "rebuilt")
+
+
+def test_sizes_and_cold_shares(data, shop):
+    found, x, test = bundlerec.inspect(data), dense(shop.relations.user_bundle), dense(shop.held_out["test"])
+    assert (found["users"], found["bundles"], found["items"]) == (301, 97, 203)
+    assert found["relations"]["train"] == pytest.approx(
+        {"pairs": x.sum(), "per_row": x.sum(1).mean(), "density": x.mean()}
+    )
+    assert found["cold"]["test"]["pairs_with_unsold_bundle"] == test[:, ~x.any(0)].sum() / test.sum()
+    assert not found["leak"]["leaks"]
+
+
+def test_every_verb_that_prints_metrics_labels_a_leak(cli, leaky, tmp_path):
+    for history, labelled in {"published": True, "rebuilt": False}.items():
+        data, out = [f"data={leaky}", f"item_history={history}"], tmp_path / history
+        for words in (
+            ["inspect", *data],
+            ["train", "model=overlap", *data, f"out={out}"],
+            ["evaluate", f"run={out}"],
+        ):
+            status, printed, _ = cli(*words)
+            assert (status, "LEAKED" in printed) == (0, labelled)
+
+
+def test_clothing_leaks_until_it_is_rebuilt():
+    published, rebuilt = (
+        bundlerec.inspect(public_data("clothing"), history) for history in ("published", "rebuilt")
+    )
+    assert (published["leak"]["share"], published["leak"]["leaks"], rebuilt["leak"]["leaks"]) == (
+        1,
+        True,
+        False,
+    )
+    recalls = [found["baselines"]["overlap"]["test"]["recall@1"] for found in (published, rebuilt)]
+    assert recalls == pytest.approx([0.8534, 0.354], abs=0.015)
