@@ -15,13 +15,14 @@ from bundlerec.parallel.world import launched
 from bundlerec.serving.recommender import PathName, load
 from bundlerec.training.job import train
 
-SHOWN_USERS, SHOWN_BUNDLES = 3, 4
+SHOWN_USERS, SHOWN_BUNDLES, SHOWN_ITEMS = 3, 4, 5
 
 
 @dataclass(frozen=True)
 class Demo:
     metrics: dict[str, Any]
     recommendations: pa.Table
+    composed: pa.Table | None  # None for a model that only ranks
 
 
 def demo(*overrides: str, out: PathName | None = None, **settings: Any) -> Demo:
@@ -34,4 +35,8 @@ def demo(*overrides: str, out: PathName | None = None, **settings: Any) -> Demo:
         metrics = train(*overrides, data=write_dataset(shop, Path(scratch) / "shop"), out=run, **settings)
         regulars = np.flatnonzero(shop.relations.user_bundle.lengths >= 5)[:SHOWN_USERS]
         users = shop.ids["user"].ids_of(regulars).to_pylist()
-        return Demo(metrics, load(run).recommend(users, k=SHOWN_BUNDLES))
+        model = load(run)
+        composed = (
+            model.generate(users[0], size=SHOWN_ITEMS, new_only=True) if model.scorer.generates else None
+        )
+        return Demo(metrics, model.recommend(users, k=SHOWN_BUNDLES), composed)

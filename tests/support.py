@@ -1,6 +1,7 @@
 """What several test files need."""
 
 import importlib.util
+import json
 import os
 import subprocess
 import sys
@@ -9,15 +10,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from bundlerec.data.csr import Csr
 from bundlerec.data.generated import ShopShape
 from bundlerec.data.shop import Relations
+from bundlerec.models import MODELS
+from bundlerec.models.base import LearnedConfig
 
 ROOT = Path(__file__).parent.parent
 # No count divides by 2 or 3, so that shards are uneven.
 SMALL = ShopShape(users=301, bundles=97, items=203, user_bundle_pairs=3000, user_item_pairs=3000, tastes=4)
+LEARNED = [name for name, model in MODELS.items() if issubclass(model.Config, LearnedConfig)]
 BUNDLEREC = [sys.executable, "-m", "bundlerec"]
 
 
@@ -106,6 +111,22 @@ def flip_a_bit(file, position=-1):
 def curves(run):
     events = EventAccumulator(str(run / "tensorboard"), size_guidance={"scalars": 0}).Reload()
     return {tag: [(e.step, e.value) for e in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+
+
+def metrics_of(run):
+    return json.loads((run / "metrics.json").read_text())
+
+
+def weights_of(run):
+    return load_file(run / "model/weights.safetensors")
+
+
+def assert_same_run(first, second):
+    torch.testing.assert_close(weights_of(first), weights_of(second), rtol=0, atol=0)
+    for key in ("valid", "test", "epochs", "best_epoch"):
+        assert metrics_of(first)[key] == metrics_of(second)[key]
+    for tag in ("loss/total", "valid/recall@20"):
+        assert curves(first)[tag] == curves(second)[tag]
 
 
 def run_process(command, **options):

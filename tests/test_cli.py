@@ -32,7 +32,7 @@ def test_help_does_not_import_torch():
         ("{train} model.lyers=2", "unknown setting model.lyers; did you mean model.layers?"),
         ("{train} +model.lyers=2", "unknown setting model.lyers"),
         ("{train} lr=0.1", "did you mean model.lr?"),
-        ("{train} model=bgnc", "model=bgnc is unknown; the models are bgcn"),
+        ("{train} model=bgnc", "model=bgnc is unknown; the models are joint"),
         ("{train} model=popularity model.dim=3", "unknown setting model.dim"),
         ("{train} experiment=none", "the experiments are bgcn_authors"),
         ("{train} model=overlap experiment=bgcn_paper", "unknown setting model."),
@@ -68,7 +68,7 @@ def test_a_mistake_gets_one_plain_line(cli, data, run, tmp_path, words, message)
         "data": data,
         "run": run,
         "out": tmp_path / "out",
-        "train": f"train data={data} out={tmp_path}/out",
+        "train": f"train model=bgcn data={data} out={tmp_path}/out",
     }
     status, out, err = cli(*words.format(**paths).split())
     assert (status, out, len(err.splitlines())) == (2, "", 1)
@@ -97,6 +97,7 @@ def test_the_demo_recommends_to_taste(cli, tmp_path, monkeypatch):
     rows = [line.split() for line in out.splitlines() if line.endswith(" model")]
     assert (status, len(rows)) == (0, 12)
     assert sum(user.split("-")[0] == bundle.split("-")[0] for user, _, bundle, *_ in rows) >= 10
+    assert len(out.partition("A new bundle")[2].strip().splitlines()) == 8
     assert not list(tmp_path.iterdir())
 
 

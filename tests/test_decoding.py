@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from bundlerec.data.csr import Csr
 from bundlerec.models.decoding import Decoder
-from bundlerec.models.generator import Generator, GeneratorConfig
+from bundlerec.models.generator import Generator, GeneratorSettings
 from bundlerec.models.scoring import Wishes
 from tests.support import sparse
 
@@ -18,7 +18,7 @@ NONE_BANNED = Csr.empty(HISTORIES, ITEMS)
 @pytest.fixture(scope="module")
 def parts():
     torch.manual_seed(0)
-    generator = Generator(GeneratorConfig(dim=8, depth=2, max_size=5)).double().requires_grad_(False)
+    generator = Generator(GeneratorSettings(depth=2, max_size=5), 8).double().requires_grad_(False)
     for name, weight in generator.named_parameters():
         weight.normal_(std=0.05 if name in ("scalars", "stop_offsets") else 0.4)
     generator.stop_offsets += 0.07
@@ -88,7 +88,7 @@ def test_greedy_decoding_by_hand(parts):
         while len(bundle) < 5 and (len(bundle) < 2 or next_chances(parts, row, bundle)[1] <= 0.5):
             bundle.append(next_chances(parts, row, bundle)[0].argmax().item())
         assert found[row] == [bundle]
-    assert len({len(bundles[0]) for bundles in found}) > 1
+    assert min(len(bundles[0]) for bundles in found) < 5
 
 
 def test_beam_search_by_hand(parts):

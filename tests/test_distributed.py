@@ -14,20 +14,35 @@ import bundlerec
 from bundlerec import UserError
 from bundlerec.data.dataset import Dataset
 from bundlerec.data.stream import batches
-from bundlerec.models.base import LearnedConfig, Step, TableSpec
+from bundlerec.models.base import LearnedConfig, Model, Step, TableSpec
 from bundlerec.parallel.layout import Layout
 from bundlerec.parallel.world import World, join_world
 from bundlerec.training.checkpoints import Checkpoints
 from bundlerec.training.config import compose_config
 from bundlerec.training.learner import Learner
 from tests.ranks import on_ranks
-from tests.support import ROOT, curves, need_distributed, on_loopback_only, run_process
+from tests.support import LEARNED, ROOT, curves, need_distributed, on_loopback_only, run_process
 
 ALONE = World(torch.device("cpu"))
 EMBEDDED = ("local", "plain")
 LAYOUTS = list(itertools.product(["torchrec", "replicated"], ["deepspeed", "plain"]))
 OPTIMIZERS = ["adam", "adagrad"]
-NO_NOISE = {"bgcn": ["model.message_dropout=0", "model.l2=0.001", "model.layers=2", "model.hard_share=0.8"]}
+BRIDGE = ["dropout=0", "own_dropout=0", "instruction_share=0.3", "softmax=sampled", "softmax_samples=50"]
+# Every learned model, and BRIDGE's other retrieval, with dropout and noise off.
+NO_NOISE = {name: [f"model={name}"] for name in LEARNED} | {
+    "bgcn": [
+        "model=bgcn",
+        "model.message_dropout=0",
+        "model.l2=0.001",
+        "model.layers=2",
+        "model.hard_share=0.8",
+    ],
+    "bridge": ["model=bridge", *(f"model.{setting}" for setting in BRIDGE)],
+    "bridge_authors": ["experiment=bridge_authors", "model.dropout=0", "model.beta=0"],
+    "joint": ["model=joint", *(f"model.bridge.{setting}" for setting in BRIDGE)],
+}
+# Each axis alone is tried with one model, and each model with both libraries.
+CASES = [("bgcn", layout) for layout in LAYOUTS[1:]] + [(name, LAYOUTS[0]) for name in NO_NOISE]
 TOLERANCE = {"rtol": 1e-3, "atol": 5e-5}
 
 
@@ -38,7 +53,6 @@ def _libraries():
 
 def make_learner(data, name, layout, optimizer, world):
     settings = [
-        f"model={name}",
         *NO_NOISE[name],
         "model.dim=8",
         "model.lr=0.003",
@@ -74,7 +88,7 @@ def assert_same_state(ranks, whole, **tolerance):
 
 def look_up_some_rows(layout, optimizer, world, askers):
     """Each asker wants its own rows of two tables, one of them shorter than the number of ranks."""
-    model = torch.nn.Module()
+    model = Model(None, None)
     model.tables = {"long": TableSpec(4999, 6, 1.0), "short": TableSpec(2, 1, 1.0)}
     config = LearnedConfig(name="", table_optimizer=optimizer, weight_decay=0.01)
     tables, engine = Layout(tables=layout[0], engine=layout[1]).place(model, config, 0, world)
@@ -96,12 +110,12 @@ def scenarios(data, run, folder):
     """Everything that the tests ask of one set of ranks, since starting them is the slow part."""
     results = {}
     with join_world("cpu") as world:
-        for name, layout, optimizer in itertools.product(NO_NOISE, LAYOUTS, OPTIMIZERS):
+        for (name, layout), optimizer in itertools.product(CASES, OPTIMIZERS):
             learner = make_learner(data, name, layout, optimizer, world)
             losses = take_steps(learner, data, range(20))
             results[name, layout, optimizer] = losses, state_of(learner)
             Checkpoints(folder / f"{name}-{layout}-{optimizer}", world).save(20, list(learner.pieces()), {})
-            if layout == LAYOUTS[0]:
+            if layout == LAYOUTS[0] and name == "bgcn":
                 results["stored", name, optimizer] = {
                     table: learner.tables.state(table)["weight"].untyped_storage().nbytes()
                     for table in learner.model.tables
@@ -114,6 +128,8 @@ def scenarios(data, run, folder):
         for layout, optimizer in itertools.product(LAYOUTS[::2], OPTIMIZERS):
             results["rows", layout, optimizer] = look_up_some_rows(layout, optimizer, world, [world.rank])
     results["evaluation"] = bundlerec.evaluate(run)
+    results["joint run"] = bundlerec.train(*NO_NOISE["joint"], epochs=2, data=data, out=folder / "joint")
+    results["joint evaluation"] = bundlerec.evaluate(folder / "joint")
     results["full run"] = bundlerec.train(model="bgcn", data=data, out=folder / "run")
     for mistake, settings in {
         "other seed": {"seed": 1, "out": run},
@@ -146,13 +162,11 @@ def ranks(request, data, run, folder, alone):
     return on_ranks(request.param, scenarios, data, run, folder / str(request.param))
 
 
-every_model = pytest.mark.parametrize("name", NO_NOISE)
 every_optimizer = pytest.mark.parametrize("optimizer", OPTIMIZERS)
 
 
-@every_model
 @every_optimizer
-@pytest.mark.parametrize("layout", LAYOUTS, ids="-".join)
+@pytest.mark.parametrize(("name", "layout"), CASES, ids=str)
 def test_twenty_steps_equal_one_process(ranks, alone, name, layout, optimizer):
     losses, state = alone[name, optimizer]
     for rank in ranks:
@@ -177,9 +191,9 @@ def test_lookups_of_some_rows_equal_one_process(ranks, layout, optimizer):
         torch.testing.assert_close(rank["rows", layout, optimizer], expected)
 
 
-@every_model
 @every_optimizer
-def test_checkpoints_move_between_layouts(ranks, alone, data, folder, name, optimizer):
+def test_checkpoints_move_between_layouts(ranks, alone, data, folder, optimizer):
+    name = "bgcn"
     assert_same_state(
         [rank["resumed", name, optimizer] for rank in ranks], alone[name, optimizer][1], **TOLERANCE
     )
@@ -198,6 +212,14 @@ def test_the_same_weights_evaluate_alike(ranks, run):
     for rank in ranks:
         for key in ("valid", "test", "baselines"):
             torch.testing.assert_close(rank["evaluation"][key], expected[key], rtol=1e-9, atol=0)
+
+
+def test_joint_fits_its_mix_and_its_slices_alike(ranks, data, folder):
+    expected = bundlerec.train(*NO_NOISE["joint"], epochs=2, data=data, out=folder / "joint")
+    assert ranks[0]["joint run"]["test"] == pytest.approx(expected["test"], abs=0.01)
+    evaluation = bundlerec.evaluate(folder / str(len(ranks)) / "joint")
+    for key in ("slices", "heads", "coverage@20"):
+        torch.testing.assert_close(ranks[-1]["joint evaluation"][key], evaluation[key], rtol=0, atol=0.005)
 
 
 def test_a_full_run_agrees_within_the_spread_of_seeds(ranks, run, data, folder):
@@ -263,7 +285,7 @@ def test_a_mistake_under_torchrun_is_reported_once(data, tmp_path):
 
 
 def test_both_libraries_run_in_a_lone_process(data, tmp_path):
-    settings = ["epochs=1", "device=cpu", "model.lr=0.003"]
+    settings = ["model=joint", "epochs=1", "device=cpu", "model.lr=0.003"]
     command = [sys.executable, "-m", "bundlerec", "train", f"data={data}", f"out={tmp_path}/a", *settings]
     job = run_process([*command, "parallel.tables=torchrec", "parallel.engine=deepspeed"])
     assert job.returncode == 0, job.stderr

@@ -42,7 +42,7 @@ def test_metrics_equal_scikit_learns(shop, split, monkeypatch):
     monkeypatch.setattr(topk, "SCORES_PER_CHUNK", 5000)
     truth, train = dense(shop.held_out[split]), dense(shop.relations.user_bundle)
     scores = np.random.default_rng(0).normal(size=truth.shape) + truth + 5 * train
-    measured = Evaluator(shop, split, WORLD).measure(Given(scores))
+    measured = Evaluator(shop.relations, shop.held_out[split], WORLD).measure(Given(scores))
 
     scores, truth = (scores - 100 * train)[truth.any(1)], truth[truth.any(1)]
     places = (-scores).argsort(1).argsort(1)
@@ -54,7 +54,7 @@ def test_metrics_equal_scikit_learns(shop, split, monkeypatch):
 def test_chance_is_the_mean_over_all_orders(shop):
     truth, train = dense(shop.held_out["test"]), dense(shop.relations.user_bundle)
     truth, train = truth[truth.any(1)], train[truth.any(1)]
-    chance = Evaluator(shop, "test", WORLD).chance()
+    chance = Evaluator(shop.relations, shop.held_out["test"], WORLD).chance()
     for k in CUTOFFS:
         # scikit-learn averages over the orders of tied scores.
         assert chance[f"ndcg@{k}"] == pytest.approx(ndcg_score(truth, -train, k=k))

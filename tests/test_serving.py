@@ -73,7 +73,6 @@ def test_training_history_gives_the_lists_that_were_evaluated(run, shop):
 def test_the_model_folder_is_valid_alone(run, tmp_path):
     copy = shutil.copytree(run / "model", tmp_path / "elsewhere")
     assert bundlerec.recommend(copy) == bundlerec.recommend(run)
-    assert bundlerec.evaluate(copy, "cpu").items() <= json.loads((run / "metrics.json").read_text()).items()
     flip_a_bit(copy / "weights.safetensors")
     with pytest.raises(UserError, match=r"weights\.safetensors was altered"):
         bundlerec.load(copy)

@@ -21,3 +21,6 @@ def run(arguments: Arguments) -> None:
     print_metrics(result.metrics)
     say()
     print_arrow(result.recommendations)
+    if result.composed is not None:
+        say("\nA new bundle, of items that the user does not have:\n")
+        print_arrow(result.composed)

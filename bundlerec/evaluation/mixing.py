@@ -8,15 +8,16 @@ from torch import Tensor
 from bundlerec.data.csr import Csr
 from bundlerec.data.stream import share_of
 from bundlerec.evaluation.topk import chunks
-from bundlerec.models.mixture import Mixture
+from bundlerec.models.hints import HINTS
+from bundlerec.models.mixture import Mixture, even_mix
 from bundlerec.models.scoring import Query
 from bundlerec.parallel.world import World
 from bundlerec.randomness import generator
 
 MAX_FITTING_USERS = 2000
-# A user's softmax takes this many of the likeliest bundles exactly, and a uniform sample for the rest.
-EXACT, SAMPLED = 128, 128
-# The pull towards an even mix, against a likelihood that is summed over the users.
+# A user's softmax takes this many of the likeliest bundles exactly, and a sample of each kind for the rest.
+EXACT, SAMPLED = 128, 64
+# The pull on the weights, against a likelihood that is summed over the users.
 SHRINKAGE = 2.0
 NEVER = -1e9
 
@@ -33,6 +34,13 @@ class MixFitter:
 
     def __init__(self, mixture: Mixture, answers: Csr, world: World) -> None:
         self._mixture = mixture
+        # Each kind of bundle is sampled apart, or the weights of a rare kind would go unchecked.
+        shuffled = torch.from_numpy(generator("mix", "rest").permutation(answers.columns))
+        kinds = [shuffled[mixture.bundle_kinds[shuffled] == kind] for kind in (0, 1)]
+        self._sample = torch.cat([kind[:SAMPLED] for kind in kinds])
+        self._sample_log_counts = torch.cat(
+            [torch.full(kind[:SAMPLED].shape, max(len(kind) / SAMPLED, 1.0)).log() for kind in kinds]
+        )
         users = np.flatnonzero(answers.lengths)
         mine = share_of(len(users), world.rank, world.size)
         parts = [
@@ -44,36 +52,35 @@ class MixFitter:
     def _examples(self, users: np.ndarray, answers: Csr) -> tuple[Tensor, Tensor, Tensor]:
         """For each user and candidate: its features, the log of how many bundles it stands for, and its target."""
         query, bundles = Query.for_users(users, self._mixture.relations), answers.columns
-        heads = torch.stack([scores.cpu() for scores in self._mixture.head_scores(query)])
+        columns = [scores.cpu() for scores in self._mixture.features(query)]
         owned, wanted = (
             torch.from_numpy(pairs.to_scipy(bool).toarray()) for pairs in (query.bundles, answers[users])
         )
         wanted &= ~owned
         exact = (
-            heads.mean(0)
+            torch.stack(columns[: len(self._mixture.heads)])
+            .mean(0)
             .masked_fill_(owned, -torch.inf)
             .masked_fill_(wanted, torch.inf)
             .topk(min(EXACT, bundles))
             .indices
         )
-        sample = torch.from_numpy(generator("mix", "rest").permutation(bundles)[:SAMPLED]).expand(
-            len(users), -1
-        )
-        rest = owned.scatter(1, exact, True).gather(1, sample) * NEVER + np.log(bundles / sample.shape[1])
+        sample = self._sample.expand(len(users), -1)
+        rest = owned.scatter(1, exact, True).gather(1, sample) * NEVER + self._sample_log_counts
         log_counts = torch.cat([owned.gather(1, exact) * NEVER, rest], 1)
         targets = F.pad(F.normalize(wanted.gather(1, exact).float(), p=1), (0, sample.shape[1]))
 
         candidates = torch.cat([exact, sample], 1)
         features = F.pad(
-            heads.gather(2, candidates.expand(len(heads), -1, -1)).permute(1, 2, 0), (0, 1), value=1
+            torch.stack([column.gather(1, candidates) for column in columns], 2), (0, 1), value=1
         )
-        kinds = F.one_hot(self._mixture.bundle_kinds[candidates], 2)
-        return (kinds[..., None] * features[:, :, None]).flatten(2), log_counts, targets
+        unsold = self._mixture.bundle_kinds[candidates, None]
+        return torch.cat([features * (1 - unsold), features * unsold], 2), log_counts, targets
 
     def _fit(self, usable: list[bool]) -> Tensor:
         from scipy.optimize import minimize  # slow to import, and only a mixture needs it
 
-        start = np.tile([*(np.array(usable) / max(sum(usable), 1)), 0], 2)
+        start = even_mix(usable).double().repeat(2).numpy()
         if not self._parts:
             return torch.from_numpy(start).float().view(2, -1)
         features, log_counts, targets = map(torch.cat, zip(*self._parts, strict=True))
@@ -81,18 +88,17 @@ class MixFitter:
         def cost(weights: np.ndarray) -> tuple[float, np.ndarray]:
             log_chances = (features @ torch.from_numpy(weights).float() + log_counts).log_softmax(1)
             errors = log_chances.exp() * targets.sum(1, keepdim=True) - targets
-            value = (
-                -(log_chances * targets).sum(dtype=torch.float64).item()
-                + SHRINKAGE * np.square(weights - start).sum()
-            )
-            return value, (errors.flatten() @ features.flatten(0, 1)).numpy() + 2 * SHRINKAGE * (
-                weights - start
-            )
+            # Bought bundles are pulled towards the start, and the others towards the bought ones.
+            sold, unsold = np.split(weights - start, 2)
+            penalty = SHRINKAGE * (np.square(sold).sum() + np.square(unsold - sold).sum())
+            slope = 2 * SHRINKAGE * np.concatenate([2 * sold - unsold, unsold - sold])
+            value = penalty - (log_chances * targets).sum(dtype=torch.float64).item()
+            return value, slope + (errors.flatten() @ features.flatten(0, 1)).numpy()
 
-        heads = [(0, None if use else 0) for use in usable]
-        bounds = [*heads, (0, 0), *heads, (None, None)]  # only the difference of the two offsets matters
+        each = [*((0, None if use else 0) for use in usable), *[(None, None)] * len(HINTS)]
+        bounds = [*each, (0, 0), *each, (None, None)]  # only the difference of the two offsets matters
         found = minimize(
-            cost, start, jac=True, bounds=bounds, method="L-BFGS-B", options={"maxiter": 40, "ftol": 1e-7}
+            cost, start, jac=True, bounds=bounds, method="L-BFGS-B", options={"maxiter": 60, "ftol": 1e-7}
         )
         return torch.from_numpy(found.x).float().view(2, -1)
 

@@ -28,10 +28,9 @@ MAX_ROWS_PER_CHUNK = 1024
 
 
 class BridgeScorer(Scorer):
-    generates = True
-
     def __init__(self, config: BridgeConfig, relations: Relations, tensors: Mapping[str, Tensor]) -> None:
         self._config, self._relations = config, relations
+        self.generates = config.generator
         self._items, self._unit_items = tensors["items"], tensors["unit_items"]
         self._network = restored(lambda: Network(config, relations), tensors, "network")
         self._bundles = self._network.bundle_vectors(tensors)

@@ -23,7 +23,7 @@ class CrossCbrConfig(PairConfig):
     edge_dropout: float = Field(0.2, ge=0, lt=1, description="share of edges dropped at each step")
     contrast_weight: NonNegativeFloat = Field(0.04, description="of the contrastive loss")
     contrast_temperature: PositiveFloat = Field(0.25, description="of the contrastive loss")
-    lr: float = default(PairConfig, "lr", 0.001)
+    lr: float = default(PairConfig, "lr", 0.005)
     weight_decay: float = default(PairConfig, "weight_decay", 1e-4)
     averaging: float = default(PairConfig, "averaging", 0.8)
     patience: int = default(PairConfig, "patience", 15)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, model_validator
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from bundlerec.data.shards import Records
 from bundlerec.data.shop import Relations
-from bundlerec.models.base import LearnedConfig, Loss, Model, Plan, ReadRows, Step, inside
+from bundlerec.models.base import LearnedConfig, Loss, Model, Plan, ReadRows, Step, inside, under
 from bundlerec.models.bgcn import Bgcn, BgcnSettings
 from bundlerec.models.bridge import Bridge
 from bundlerec.models.bridge_config import BridgeSettings
@@ -19,6 +20,7 @@ from bundlerec.models.pooled import Pooled, PooledSettings
 from bundlerec.models.scoring import Scorer
 
 HEADS: dict[str, Any] = {"pooled": Pooled, "bridge": Bridge, "bgcn": Bgcn}
+SHARED_TABLES = ("items", "bundles")
 
 
 class JointConfig(HistoryConfig):
@@ -28,10 +30,12 @@ class JointConfig(HistoryConfig):
     pooled: PooledSettings = PooledSettings()
     bridge: BridgeSettings = BridgeSettings()
     bgcn: BgcnSettings = BgcnSettings()
-    bgcn_offset: int = 0
-    pooled_weight: NonNegativeFloat = Field(0.5, description="of that head's losses")
-    bridge_weight: NonNegativeFloat = Field(0.5, description="of that head's losses")
-    bgcn_weight: NonNegativeFloat = Field(0.5, description="of that head's losses")
+    own_columns: float = Field(
+        0.5, ge=0, le=1, description="share of a head's columns that the next does not read"
+    )
+    bgcn_weight: NonNegativeFloat = Field(
+        3.0, description="of BGCN's loss, which thus keeps its usual weight decay"
+    )
 
     def head(self, name: str) -> LearnedConfig:
         return HEADS[name].Config.checked({"name": name, "dim": self.dim, **dict(getattr(self, name))})
@@ -53,23 +57,18 @@ class Joint(Model):
         self.heads: Any = nn.ModuleDict(
             {name: HEADS[name](config.head(name), relations) for name in config.heads}
         )
-        self.tables = {
-            table: replace(spec, width=config.dim + config.bgcn_offset)
-            for head in self.heads.values()
-            for table, spec in head.tables.items()
-        }
+        # Each head reads `dim` columns of the item and bundle tables, starting further right than the last.
+        stride = round(config.dim * config.own_columns)
+        self._first_columns = {name: place * stride for place, name in enumerate(self.heads)}
+        width = config.dim + (len(self.heads) - 1) * stride
+        for head in self.heads.values():
+            for name, spec in head.tables.items():
+                self.tables.setdefault(name, replace(spec, width=width) if name in SHARED_TABLES else spec)
 
     def rate_scale(self, weight_name: str) -> float:
         """BGCN's layers learn at the tables' rate, as they do alone. A Transformer cannot."""
         dense_lr = self.config.dense_lr or self.config.lr
         return self.config.lr / dense_lr if weight_name.startswith("heads.bgcn.") else 1
-
-    def _columns(self, head: str, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        first = self.config.bgcn_offset if head == "bgcn" else 0
-        return {
-            name: rows[name][:, first : first + self.config.dim].contiguous()
-            for name in self.heads[head].tables
-        }
 
     def plan(self, records: Records, step: Step) -> Plan:
         bundles = records["bundles"]
@@ -80,27 +79,35 @@ class Joint(Model):
         inputs = {name: head.plan(streams[head.stream], step).inputs for name, head in self.heads.items()}
         return Plan(dict.fromkeys(self.tables), inputs)
 
+    def _rows_for(self, head: str, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        columns = slice(self._first_columns[head], self._first_columns[head] + self.config.dim)
+        return {
+            name: rows[name][:, columns].contiguous() if name in SHARED_TABLES else rows[name]
+            for name in self.heads[head].tables
+        }
+
     def losses(self, rows: Mapping[str, Tensor], inputs: Mapping[str, Any], step: Step) -> dict[str, Loss]:
         return {
-            f"{name}/{term}": loss.times(getattr(self.config, f"{name}_weight"))
+            f"{name}/{term}": loss.times(self.config.bgcn_weight if name == "bgcn" else 1)
             for name, head in self.heads.items()
-            for term, loss in head.losses(self._columns(name, rows), inputs[name], step).items()
+            for term, loss in head.losses(self._rows_for(name, rows), inputs[name], step).items()
         }
 
     def export(self, read: ReadRows) -> dict[str, Tensor]:
-        """The shared tables once, and what else each head needs under its name."""
-        rows = {name: read(name, None) for name in self.tables}
-        tensors = {}
+        rows, tensors = {name: read(name, None) for name in self.tables}, {}
         for name, head in self.heads.items():
-            mine = self._columns(name, rows)
-            for key, tensor in head.export(lambda table, _: mine[table]).items():
-                tensors[key if tensor is mine.get(key) else f"{name}.{key}"] = tensor
+            exported = head.export(partial(_take, self._rows_for(name, rows)))
+            tensors |= under(name, {key: tensor.clone() for key, tensor in exported.items()})
         return tensors
 
     @classmethod
     def scorer(cls, config: Any, relations: Relations, tensors: Mapping[str, Tensor]) -> Scorer:
         heads = {
-            name: HEADS[name].scorer(config.head(name), relations, {**tensors, **inside(name, tensors)})
+            name: HEADS[name].scorer(config.head(name), relations, inside(name, tensors))
             for name in config.heads
         }
         return Mixture(heads, relations, tensors.get(MIX))
+
+
+def _take(rows: Mapping[str, Tensor], name: str, ids: Tensor | None) -> Tensor:
+    return rows[name] if ids is None else rows[name][ids]

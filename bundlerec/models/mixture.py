@@ -7,13 +7,18 @@ import torch
 from torch import Tensor
 
 from bundlerec.data.shop import Relations
+from bundlerec.models.hints import HINTS, Hints
 from bundlerec.models.scoring import Query, Scorer, Wishes
 
 MIX = "mix"  # its name among a model's tensors
 
 
+def even_mix(usable: list[bool]) -> Tensor:
+    return torch.tensor([*(use / max(sum(usable), 1) for use in usable), *[0.0] * (len(HINTS) + 1)])
+
+
 class Mixture(Scorer):
-    """`weights[user kind, bundle kind]` has one weight for each head, and then an offset.
+    """`weights[user kind, bundle kind]` has one weight for each head, one for each hint, and an offset.
 
     Kind 0 is a user seen in training, or a bundle bought in it; kind 1 is any other. Heads differ in what
     they know of those, so each has a mix of its own.
@@ -24,20 +29,25 @@ class Mixture(Scorer):
     ) -> None:
         self.heads, self.relations = dict(heads), relations
         self.bundle_kinds = torch.from_numpy(relations.bundle_user.lengths == 0).long()
-        even = torch.tensor([*[1 / len(heads)] * len(heads), 0]).repeat(2, 2, 1)
-        self.weights = even if weights is None else weights
+        self.generates = any(head.generates for head in heads.values())
+        self._hints = Hints(relations)
+        self.weights = even_mix([True] * len(heads)).repeat(2, 2, 1) if weights is None else weights
 
-    def head_scores(self, query: Query) -> list[Tensor]:
-        """As log chances, so that no head's scores carry an offset that differs from user to user."""
-        return [head.scores(query).log_softmax(1) for head in self.heads.values()]
+    def features(self, query: Query) -> list[Tensor]:
+        """The heads' scores are logs of times chance, so that none has an offset of its own for a user."""
+        heads = [
+            head.scores(query).log_softmax(1).add_(np.log(self.relations.bundles))
+            for head in self.heads.values()
+        ]
+        return heads + self._hints(query, heads[0].device)
 
     def scores(self, query: Query) -> Tensor:
-        heads = self.head_scores(query)
+        features = self.features(query)
         unseen = ~self.relations.has_history(query.users)
-        by_bundle = self.weights.to(heads[0])[:, self.bundle_kinds].permute(2, 0, 1).contiguous()
+        by_bundle = self.weights.to(features[0])[:, self.bundle_kinds].permute(2, 0, 1).contiguous()
         by_bundle = by_bundle[:, torch.from_numpy(unseen).long() if unseen.any() else slice(1)]
-        mixed = torch.addcmul(by_bundle[-1], heads[0], by_bundle[0])
-        for scores, weights in zip(heads[1:], by_bundle[1:-1], strict=True):
+        mixed = torch.addcmul(by_bundle[-1], features[0], by_bundle[0])
+        for scores, weights in zip(features[1:], by_bundle[1:-1], strict=True):
             mixed.addcmul_(scores, weights)
         return mixed
 

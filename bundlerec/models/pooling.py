@@ -66,7 +66,7 @@ class Overlap(nn.Module):
         self.root_sizes = constant(np.sqrt(relations.bundle_item.lengths))
         self.weights = nn.Parameter(torch.zeros(3))
 
-    def _features(self, history: History) -> Tensor:
+    def features(self, history: History) -> Tensor:
         """Three matrices of users by bundles: the share of the bundle had, its square, and the cosine."""
         users, items, bundles = (
             len(history.items.indptr) - 1,
@@ -88,7 +88,7 @@ class Overlap(nn.Module):
         return features
 
     def forward(self, history: History) -> Tensor:
-        features = self._features(history)
+        features = self.features(history)
         return torch.mv(features.flatten(1).T, OVERLAP_GAIN * self.weights).view_as(features[0])
 
 

@@ -1,0 +1,65 @@
+"""Facts about a user and a bundle that need no training. A mixture weighs them beside its heads.
+
+They matter most for a bundle that nobody has bought, which has no popularity and no vector of its own.
+"""
+
+import numpy as np
+import scipy.sparse as sp
+import torch
+from torch import Tensor
+
+from bundlerec.data.shop import Relations
+from bundlerec.graph.adjacency import reciprocal, row_normalised
+from bundlerec.models.base import as_tensors
+from bundlerec.models.pooling import History, Overlap
+from bundlerec.models.scoring import Query
+
+HINTS = (
+    "rare items had alone",
+    "cosine of all items had",
+    "size",
+    "popularity of items",
+    "sales of related bundles",
+)
+# Brings the two overlaps to about the range of a log chance, so that one shrinkage suits all weights.
+OVERLAP_SCALE = 10
+
+
+def _related_sales(relations: Relations) -> np.ndarray:
+    """Over a bundle's items, the mean log of how well the other sold bundles that hold the item sell."""
+    contents, sales = relations.bundle_item, relations.bundle_user.lengths
+    bundles, items = contents.row_ids(), contents.indices
+    total, holders = (
+        np.bincount(items, own, relations.items)[items] - own for own in (sales[bundles], sales[bundles] > 0)
+    )
+    return np.bincount(bundles, np.log1p(total / holders.clip(min=1)), len(contents)) * reciprocal(
+        contents.lengths
+    )
+
+
+class Hints:
+    def __init__(self, relations: Relations) -> None:
+        buyers, contents = relations.item_user.lengths, relations.bundle_item
+        rarity = sp.diags_array(OVERLAP_SCALE * reciprocal(buyers.clip(min=1), 0.5))
+        self._rare_holders = (rarity @ row_normalised(contents, 0.5).T).tocsr().astype(np.float32)
+        self._overlap = Overlap(relations)
+        fixed = [
+            np.log1p(contents.lengths),
+            row_normalised(contents) @ np.log1p(buyers),
+            _related_sales(relations),
+        ]
+        self._of_bundles = torch.tensor(
+            np.stack([values - values.mean() for values in fixed]), dtype=torch.float32
+        )
+
+    def __call__(self, query: Query, device: torch.device) -> list[Tensor]:
+        """A matrix of users by bundles for each of `HINTS`."""
+        rare = torch.from_numpy((query.items.to_scipy() @ self._rare_holders).toarray()).to(device)
+        cosine = self._overlap.to(device).features(as_tensors(History(query.items, query.bundles), device))[
+            -1
+        ]
+        return [
+            rare,
+            cosine.mul_(OVERLAP_SCALE),
+            *(row.expand_as(rare) for row in self._of_bundles.to(device)),
+        ]
