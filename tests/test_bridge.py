@@ -178,7 +178,7 @@ def test_ranking_by_similarity_goes_through_the_generator():
             ).scores(query)
 
     before = scores()
-    model.network.generator.stop_offsets.data += 10
+    model.network.generator.stop_offsets.data -= 10
     assert not torch.allclose(before, scores())
 
 

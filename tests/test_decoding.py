@@ -18,10 +18,12 @@ NONE_BANNED = Csr.empty(HISTORIES, ITEMS)
 @pytest.fixture(scope="module")
 def parts():
     torch.manual_seed(0)
-    generator = Generator(GeneratorSettings(depth=2, max_size=5), 8).double().requires_grad_(False)
+    generator = (
+        Generator(GeneratorSettings(depth=2, max_size=5), 8, np.arange(9)).double().requires_grad_(False)
+    )
     for name, weight in generator.named_parameters():
-        weight.normal_(std=0.05 if name in ("scalars", "stop_offsets") else 0.4)
-    generator.stop_offsets += 0.07
+        weight.normal_(std=0.01 if name in ("scalars", "stop_offsets") else 0.4)
+    generator.stop_offsets += 0.035
     items = torch.randn(ITEMS, 8).double()
     return (
         generator,
@@ -84,9 +86,13 @@ def test_bundles_are_different_sets_that_meet_the_constraints(parts, wishes):
 def test_greedy_decoding_by_hand(parts):
     found = search(parts, Wishes(NONE_BANNED))
     for row in range(HISTORIES):
-        bundle = []
-        while len(bundle) < 5 and (len(bundle) < 2 or next_chances(parts, row, bundle)[1] <= 0.5):
-            bundle.append(next_chances(parts, row, bundle)[0].argmax().item())
+        bundle, going_on = [], 1
+        while len(bundle) < 5:
+            items, end = next_chances(parts, row, bundle)
+            going_on *= 1 - end * (len(bundle) >= 2)
+            if going_on < 0.5:
+                break
+            bundle.append(items.argmax().item())
         assert found[row] == [bundle]
     assert min(len(bundles[0]) for bundles in found) < 5
 

@@ -38,7 +38,7 @@ def test_bundles_follow_the_planted_tastes_at_a_likely_size(model, guidance):
     assert (
         np.mean([taste(user) == taste(item) for (user, _), items in bundles.items() for item in items]) > 0.75
     )
-    assert 3 <= np.mean([len(items) for items in bundles.values()]) <= 12
+    assert 4 <= np.mean([len(items) for items in bundles.values()]) <= 8
 
 
 @pytest.mark.parametrize("method", ["beam", "sample"])

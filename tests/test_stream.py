@@ -31,7 +31,7 @@ def test_an_epoch_delivers_each_record_once(tmp_path_factory, count, blocks_per_
 
 
 def test_uneven_shards_uneven_blocks_and_fewer_shards_than_ranks(tmp_path):
-    shards = numbered_shards(tmp_path, 2003, blocks_per_shard=200)
+    shards = numbered_shards(tmp_path, 2003, blocks_per_shard=100)
     assert len({tar.stat().st_size for tar in tmp_path.glob("*.tar")}) == 2
     assert len(set(shards.block_sizes)) == 2
     first, second = (global_batches(shards, 100, 3, epoch) for epoch in (0, 1))

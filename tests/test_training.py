@@ -49,7 +49,12 @@ def test_the_hard_phase_starts_from_the_best_weights(data, tmp_path, monkeypatch
         return step_once(learner, records, step)
 
     bundlerec.train(
-        "model.patience=1", "model.hard_negatives=none", data=data, out=tmp_path / "a", device="cpu"
+        "model=bgcn",
+        "model.patience=1",
+        "model.hard_negatives=none",
+        data=data,
+        out=tmp_path / "a",
+        device="cpu",
     )
     monkeypatch.setattr(Learner, "step", watch)
     bundlerec.train("model=bgcn", "model.patience=1", data=data, out=tmp_path / "b", device="cpu")

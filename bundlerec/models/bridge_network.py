@@ -22,7 +22,9 @@ class Network(nn.Module):
     def __init__(self, config: BridgeConfig, relations: Relations) -> None:
         super().__init__()
         self.config, self.relations = config, relations
-        self.generator = Generator(config, config.dim)
+        self.generator = Generator(
+            config, config.dim, relations.bundle_item.lengths_of(relations.user_bundle.indices)
+        )
         self.catalogue: Any = None
         if config.generator and (config.summary or config.retrieval == "learned"):
             self.catalogue = Catalogue(relations, config)

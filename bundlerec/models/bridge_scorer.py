@@ -29,7 +29,7 @@ MAX_ROWS_PER_CHUNK = 1024
 
 class BridgeScorer(Scorer):
     def __init__(self, config: BridgeConfig, relations: Relations, tensors: Mapping[str, Tensor]) -> None:
-        self._config, self._relations = config, relations
+        self.config, self._relations = config, relations
         self.generates = config.generator
         self._items, self._unit_items = tensors["items"], tensors["unit_items"]
         self._network = restored(lambda: Network(config, relations), tensors, "network")
@@ -44,14 +44,14 @@ class BridgeScorer(Scorer):
         ), inputs
 
     def compose(self, query: Query, wishes: Wishes, keys: np.ndarray) -> np.ndarray:
-        if not self._config.generator:
+        if not self.config.generator:
             raise UserError("this run was trained with model.generator=false, so it cannot generate")
         size = max(1, min(LOGITS_PER_CHUNK // len(self._items), MAX_ROWS_PER_CHUNK) // wishes.count)
         parts = []
         for start in range(0, len(keys), size):
             rows = slice(start, start + size)
             memory, inputs = self._encode(query[rows])
-            guided = wishes.guidance and self._config.retrieval == "learned"
+            guided = wishes.guidance and self.config.retrieval == "learned"
             guide = self._expected_items(memory, inputs) if guided else None
             parts.append(
                 self.decoder.search(memory, replace(wishes, banned=wishes.banned[rows]), keys[rows], guide)
@@ -74,7 +74,7 @@ class BridgeScorer(Scorer):
         return self._holders(scores.softmax(1).T).T.add(0.1 / len(self._items)).log_().contiguous()
 
     def pseudo_bundles(self, query: Query) -> Csr:
-        config, count = self._config, len(self._items)
+        config, count = self.config, len(self._items)
         if config.generator:
             wishes = Wishes(banned=Csr.empty(len(query.users), count))
             return Csr.from_padded(self.compose(query, wishes, query.users)[:, 0], count)
@@ -89,9 +89,9 @@ class BridgeScorer(Scorer):
 
     @cached_property
     def _similarity(self) -> Similarity:
-        return Similarity(self._relations, self._unit_items, self._config.alpha)
+        return Similarity(self._relations, self._unit_items, self.config.alpha)
 
     def scores(self, query: Query) -> Tensor:
-        if self._config.retrieval == "similarity":
+        if self.config.retrieval == "similarity":
             return self._similarity(self.pseudo_bundles(query))
         return self._learned_scores(*self._encode(query))

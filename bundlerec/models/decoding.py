@@ -62,13 +62,15 @@ class Decoder:
         chosen = torch.as_tensor(wishes.include, device=device).long().repeat(len(row_keys), 1)
         results = chosen.new_full((len(chosen), longest), -1)
         scores = self.items.new_zeros(len(chosen))  # -inf once a row has ended
+        going_on = torch.ones_like(scores)  # the chance that the bundle has not ended yet
         caches = [Cache() for _ in self.generator.decoder] if self.cached else None
         for length in range(len(wishes.include), longest):
             logits, stop = self._next_logits(chosen, memory, caches)
             # The end is judged before the bans, so that they do not shorten bundles.
             may_end = wishes.size is None and length >= max(MIN_OWN_SIZE, len(wishes.include) + 1)
             log_total = logits.logsumexp(1) if may_end or slots > 1 else torch.zeros_like(stop)
-            wants_to_end = (stop - log_total).sigmoid()
+            if may_end:
+                going_on = going_on * (log_total - stop).sigmoid()
             if guide is not None:
                 logits.view(histories, slots, -1).mul_(1 - wishes.guidance).add_(
                     guide[:, None], alpha=wishes.guidance
@@ -79,8 +81,9 @@ class Decoder:
             best, options = logits.topk(width) if width > 1 else logits.max(1, keepdim=True)
 
             if wishes.size is None:
-                threshold = self._chances(row_keys, length, "end") if wishes.sample else 0.5
-                ending = (best[:, 0] == -torch.inf) | (may_end & (wants_to_end > threshold))
+                # Sampling draws the size; a beam takes its median.
+                threshold = self._chances(row_keys, "end") if wishes.sample else 0.5
+                ending = (best[:, 0] == -torch.inf) | (going_on < threshold)
                 ending &= scores > -torch.inf
                 results[ending, :length] = chosen[ending]
                 scores = scores.masked_fill(ending, -torch.inf)
@@ -91,7 +94,7 @@ class Decoder:
                 best = best - log_total.nan_to_num(neginf=0)[:, None]
 
             parents, items, scores = self._select(chosen, options, scores[:, None] + best, wishes)
-            chosen = torch.cat([chosen[parents], items[:, None]], 1)
+            chosen, going_on = torch.cat([chosen[parents], items[:, None]], 1), going_on[parents]
             if slots > 1 and not wishes.sample:
                 for cache in caches or ():
                     cache.own = None if cache.own is None else cache.own[parents]

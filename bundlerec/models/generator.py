@@ -2,19 +2,20 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from bundlerec.models.base import Step
-from bundlerec.models.layers import Dropout, unit_rows
+from bundlerec.models.layers import Dropout, constant, unit_rows
 from bundlerec.models.transformer import Block, Cache, normalised
 from bundlerec.settings import Settings
 
 # Finite, so that a row with nothing allowed gives zero gradients where -inf would give NaN.
 NEVER = -1e9
 # Under Adam a lone number moves by about one learning rate a step. This gain lets it keep up.
-SCALAR_GAIN = 30
+SCALAR_GAIN = 100
 
 
 class GeneratorSettings(Settings):
@@ -55,7 +56,7 @@ def _readable(ids: Tensor) -> Tensor:
 class Generator(nn.Module):
     """Item vectors come from outside, because they are a table."""
 
-    def __init__(self, config: GeneratorSettings, dim: int) -> None:
+    def __init__(self, config: GeneratorSettings, dim: int, sizes: np.ndarray) -> None:
         super().__init__()
         dropout = Dropout(config.dropout)
         self.config, self.scale = config, dim**0.5
@@ -70,10 +71,15 @@ class Generator(nn.Module):
         self.positions = nn.Parameter(torch.randn(config.max_size + 1, dim) * 0.02)
         self.whole_history = nn.Parameter(torch.randn(dim) * 0.02)
         self.pointer = nn.Linear(dim, dim) if config.pointer else None
-        self.stop = nn.Linear(dim, 1)
+        self.stop = nn.Linear(dim, 1, bias=False)
         # The log of the query's length, and offsets for the pointers and for the end at each position.
         self.scalars = nn.Parameter(torch.zeros(2))
         self.stop_offsets = nn.Parameter(torch.zeros(config.max_size + 1))
+        # The end starts as likely as it is in bundles of these `sizes`, and all pointers together unlikely.
+        ending = np.bincount(sizes.clip(max=config.max_size + 1), minlength=config.max_size + 2)
+        going_on = ending.sum() - ending.cumsum()
+        self.stop_prior = constant(np.log((ending + 0.1) / (going_on + 0.1))[:-1])
+        self.pointer_prior = -np.log(4 * config.context)
 
     def encode(self, ids: Tensor, vectors: Tensor, summary: Tensor, step: Step | None = None) -> Memory:
         summary = summary * self.scale
@@ -101,7 +107,9 @@ class Generator(nn.Module):
         if self.pointer is None:
             pointers = x.new_full((*x.shape[:2], memory.ids.shape[1]), NEVER)
         else:
-            pointers = self.pointer(normed) @ memory.states[:, 1:].mT / self.scale + pointer_offset
+            pointers = self.pointer(normed) @ memory.states[:, 1:].mT / self.scale + (
+                pointer_offset + self.pointer_prior
+            )
             pointers = pointers.masked_fill(memory.ids[:, None] < 0, NEVER)
-        stop = self.stop(normed)[..., 0] + SCALAR_GAIN * self.stop_offsets[known_places]
+        stop = self.stop(normed)[..., 0] + (self.stop_prior + SCALAR_GAIN * self.stop_offsets)[known_places]
         return Proposal(unit_rows(x) * log_length.exp(), pointers, stop)

@@ -1,0 +1,153 @@
+"""The runs behind docs/results.md: what is trained, and what is measured on each run."""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+import bundlerec
+from bundlerec.evaluation.evaluator import Evaluator
+from bundlerec.models.scoring import Query
+from bundlerec.parallel.world import World
+from bundlerec.serving.saved_model import load_model
+
+GENERATED_ITEMS = 10
+
+
+@dataclass(frozen=True)
+class Trial:
+    data: str
+    settings: str
+    seeds: int = 3
+    extras: tuple[str, ...] = ()
+
+    def folder(self, root, seed):
+        return root / self.data / f"{self.settings.replace(' ', ',')},seed={seed}"
+
+
+def details(run):
+    return {
+        key: value
+        for key, value in bundlerec.evaluate(run).items()
+        if key in ("slices", "heads", "coverage@20")
+    }
+
+
+def similarity(run):
+    """The same weights, ranking by Jaccard and cosine to the decoded bundle."""
+    world = World(torch.device("cpu"))
+    config, scorer, shop = load_model(run, world.device)
+    scorer.config = config.model_copy(update={"retrieval": "similarity"})
+    return {"similarity": Evaluator(shop.relations, shop.held_out["test"], world).measure(scorer)}
+
+
+def _quality(shop, users, items):
+    wanted = shop.held_out["test"][users] @ shop.relations.bundle_item
+    return {
+        "in_held_out": wanted.contains(np.arange(len(users))[:, None], items).mean(),
+        "distinct_items": len(np.unique(items)),
+        "distinct_bundles": len(np.unique(np.sort(items), axis=0)),
+    }
+
+
+def generation(run):
+    """Of ten generated items that are new to a test user, the share that lie in their test bundles."""
+    model = bundlerec.load(run)
+    shop, relations = model.shop, model.shop.relations
+    users = np.flatnonzero(shop.held_out["test"].lengths)
+    request = {
+        "users": shop.ids["user"].ids_of(users).to_pylist(),
+        "size": GENERATED_ITEMS,
+        "new_only": True,
+        "history": "train",
+    }
+    results = {}
+    for name, options in {"default": {}, "unguided": {"guidance": 0.0}}.items():
+        items = shop.ids["item"].rows_of(model.generate(**request, **options)["item"].to_pylist())
+        results[name] = _quality(shop, users, items.reshape(len(users), GENERATED_ITEMS))
+
+    had = Query.for_users(users, relations).all_items(relations)
+    by_sales = np.argsort(-(relations.bundle_user.lengths @ relations.bundle_item.to_scipy()), kind="stable")
+    popular = [
+        by_sales[~np.isin(by_sales, had[np.array([row])].indices)][:GENERATED_ITEMS].copy()
+        for row in range(len(users))
+    ]
+    return {"generation": results | {"popular": _quality(shop, users, np.stack(popular))}}
+
+
+def measure(trial, root, seed):
+    """Train, unless that is done, and return the run's metrics with the trial's extra measurements."""
+    run = trial.folder(root, seed)
+    results = bundlerec.train(*trial.settings.split(), data=trial.data, out=run, seed=seed, progress=False)
+    for extra in trial.extras:
+        file = run / f"{extra}.json"
+        if not file.exists():
+            file.write_text(json.dumps(EXTRAS[extra](run)))
+        results |= json.loads(file.read_text())
+    return results
+
+
+EXTRAS = {"details": details, "similarity": similarity, "generation": generation}
+AMAZON = ("clothing", "electronic", "food")
+AUTHORS, PRINTED, REBUILT = "experiment=bridge_authors", "experiment=bridge_paper", "item_history=rebuilt"
+WITHOUT = {"w/o Inst": "model.instruction_share=0", "w/o Gen": "model.generator=false"}
+
+YOUSHU = {
+    "joint": Trial("youshu", "model=joint", extras=("details", "generation")),
+    "pooled": Trial("youshu", "model=pooled", extras=("details",)),
+    "bridge": Trial("youshu", "model=bridge", extras=("details", "similarity", "generation")),
+    **{
+        name: Trial("youshu", f"model={name}", extras=("details",))
+        for name in ("crosscbr", "bgcn", "lightgcn", "mfbpr")
+    },
+}
+MEAL = {name: Trial("meal", f"model={name}") for name in ("joint", "pooled", "bridge", "bgcn")}
+COLD = {
+    name: Trial("youshu-cold", f"model={name}", extras=("details",))
+    for name in ("joint", "pooled", "overlap")
+}
+LEAKED = {
+    data: {
+        "authors' targets": Trial(data, AUTHORS),
+        **{
+            f"authors' targets, {name}": Trial(data, f"{AUTHORS} {switch}")
+            for name, switch in WITHOUT.items()
+        },
+        "as printed": Trial(data, PRINTED),
+        "joint": Trial(data, "model=joint"),
+    }
+    for data in AMAZON
+}
+HONEST = {
+    data: {
+        "authors' targets": Trial(data, f"{AUTHORS} {REBUILT}"),
+        "bridge": Trial(data, f"model=bridge {REBUILT}"),
+    }
+    for data in AMAZON
+}
+BRIDGE_TABLE_3 = {
+    (form, row): Trial("electronic", f"{preset} {switch}".strip(), seeds=1)
+    for form, preset in {"authors' targets": AUTHORS, "as printed": PRINTED}.items()
+    for row, switch in {"BRIDGE": "", **WITHOUT}.items()
+}
+# Each row's switch, and the paper's Recall@40 and NDCG@40 on Youshu.
+BGCN_ROWS = {
+    "item level only": ("model.levels=item", 0.0786, 0.0419),
+    "bundle level only": ("model.levels=bundle", 0.2805, 0.1387),
+    "no bundle links": ("model.bundle_links=none", 0.2866, 0.1400),
+    "unweighted links": ("model.bundle_links=unweighted", 0.3040, 0.1418),
+    "both levels, weighted links, no hard negatives": ("", 0.3124, 0.1425),
+    "hard negatives by item": ("model.hard_negatives=item", 0.3235, 0.1573),
+    "hard negatives by bundle": ("model.hard_negatives=bundle", 0.3240, 0.1581),
+    "both kinds of hard negative": ("model.hard_negatives=both", 0.3248, 0.1593),
+}
+BGCN_TABLE_3 = {
+    row: Trial("youshu", f"experiment=bgcn_authors {switch}".strip(), seeds=1)
+    for row, (switch, *_) in BGCN_ROWS.items()
+}
+TRIALS = [
+    trial
+    for table in (YOUSHU, *LEAKED.values(), *HONEST.values(), COLD, MEAL, BRIDGE_TABLE_3, BGCN_TABLE_3)
+    for trial in table.values()
+]
