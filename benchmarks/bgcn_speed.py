@@ -4,77 +4,23 @@ python -m benchmarks.bgcn_speed [--data youshu] [--steps-only]
 """
 
 import argparse
-import itertools
-import statistics
 import tempfile
 import time
 
-import numpy as np
 import torch
 
 import bundlerec
+from benchmarks.steps import our_steps, step_seconds, usual_steps
 from benchmarks.support import Targets, describe_machine, in_new_process
 from benchmarks.usual_bgcn import UsualBgcn
 from bundlerec.data.prepare import open_dataset
-from bundlerec.data.stream import batches
 from bundlerec.evaluation.evaluator import Evaluator
-from bundlerec.models.base import Step
 from bundlerec.models.scoring import VectorScorer
-from bundlerec.parallel.layout import Layout
 from bundlerec.parallel.world import World, choose_device
-from bundlerec.training.config import compose_config
-from bundlerec.training.learner import Learner
-from bundlerec.training.monitoring import peak_memory
 
 AUTHORS = ["experiment=bgcn_authors"]
 TARGET_RECALL = 0.24
-WARM_UP_STEPS, TIMED_STEPS, MAX_EPOCHS = 3, 20, 40
-
-
-def usual_steps(dataset, world, seed=0):
-    """Yields after each step: the model at the end of an epoch, and None otherwise."""
-    torch.manual_seed(seed)
-    config, relations, rng = (
-        compose_config(AUTHORS).model,
-        dataset.shop.relations,
-        np.random.default_rng(seed),
-    )
-    model = UsualBgcn(relations, config).to(world.device)
-    adam = torch.optim.Adam(model.parameters(), config.lr)
-    sales = relations.user_bundle
-    users, size = sales.row_ids(), config.batch_size_for(sales.pairs)
-    while True:
-        model.train()
-        order = rng.permutation(sales.pairs)
-        for start in range(0, sales.pairs, size):
-            rows = order[start : start + size]
-            triples = (
-                users[rows],
-                sales.indices[rows],
-                sales.draw_non_member(users[rows], rng.random(len(rows))),
-            )
-            adam.zero_grad()
-            model.loss(*(torch.as_tensor(ids, device=world.device) for ids in triples)).backward()
-            adam.step()
-            yield model if start + size >= sales.pairs else None
-
-
-def our_steps(dataset, world, overrides):
-    config, shards = compose_config(overrides).model, dataset.streams["pairs"]
-    learner = Learner(config, dataset.shop.relations, Layout().resolved(), 0, world)
-    epochs = (batches(shards, config.batch_size_for(shards.records), 0, epoch) for epoch in itertools.count())
-    for number, batch in enumerate(itertools.chain.from_iterable(epochs)):
-        yield learner.step(batch.records, Step(0, number, "uniform"))
-
-
-def step_seconds(data, steps, *arguments):
-    """The median, with reading the batch and sampling included."""
-    world, clock = World(choose_device("auto")), []
-    for _ in itertools.islice(steps(open_dataset(data), world, *arguments), WARM_UP_STEPS + TIMED_STEPS):
-        if world.device.type == "cuda":
-            torch.cuda.synchronize()
-        clock.append(time.perf_counter())
-    return statistics.median(np.diff(clock[WARM_UP_STEPS - 1 :])), peak_memory(world)["host_mb"]
+MAX_EPOCHS = 40
 
 
 def usual_seconds_to_target(data, seed):
@@ -85,7 +31,9 @@ def usual_seconds_to_target(data, seed):
         time.perf_counter(),
     )
     for epoch, model in zip(
-        range(1, MAX_EPOCHS + 1), filter(None, usual_steps(dataset, world, seed)), strict=False
+        range(1, MAX_EPOCHS + 1),
+        filter(None, usual_steps(dataset, world, UsualBgcn, AUTHORS, seed)),
+        strict=False,
     ):
         with torch.no_grad():
             recall = evaluator.measure(VectorScorer(dataset.shop.relations, *model.eval()()))["recall@20"]
@@ -115,7 +63,7 @@ def main():
     open_dataset(options.data)
 
     contenders = {
-        "authors' architecture, usual form": (usual_steps,),
+        "authors' architecture, usual form": (usual_steps, UsualBgcn, AUTHORS),
         "authors' architecture, bundlerec": (our_steps, AUTHORS),
         "default bgcn": (our_steps, ["model=bgcn"]),
     }

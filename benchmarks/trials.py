@@ -131,19 +131,20 @@ BRIDGE_TABLE_3 = {
     for form, preset in {"authors' targets": AUTHORS, "as printed": PRINTED}.items()
     for row, switch in {"BRIDGE": "", **WITHOUT}.items()
 }
+NO_HARD = "model.hard_negatives=none"
 # Each row's switch, and the paper's Recall@40 and NDCG@40 on Youshu.
 BGCN_ROWS = {
-    "item level only": ("model.levels=item", 0.0786, 0.0419),
-    "bundle level only": ("model.levels=bundle", 0.2805, 0.1387),
-    "no bundle links": ("model.bundle_links=none", 0.2866, 0.1400),
-    "unweighted links": ("model.bundle_links=unweighted", 0.3040, 0.1418),
-    "both levels, weighted links, no hard negatives": ("", 0.3124, 0.1425),
+    "item level only": (f"{NO_HARD} model.levels=item", 0.0786, 0.0419),
+    "bundle level only": (f"{NO_HARD} model.levels=bundle", 0.2805, 0.1387),
+    "no bundle links": (f"{NO_HARD} model.bundle_links=none", 0.2866, 0.1400),
+    "unweighted links": (f"{NO_HARD} model.bundle_links=unweighted", 0.3040, 0.1418),
+    "both levels, weighted links, no hard negatives": (NO_HARD, 0.3124, 0.1425),
     "hard negatives by item": ("model.hard_negatives=item", 0.3235, 0.1573),
     "hard negatives by bundle": ("model.hard_negatives=bundle", 0.3240, 0.1581),
-    "both kinds of hard negative": ("model.hard_negatives=both", 0.3248, 0.1593),
+    "both kinds of hard negative": ("", 0.3248, 0.1593),
 }
 BGCN_TABLE_3 = {
-    row: Trial("youshu", f"experiment=bgcn_authors {switch}".strip(), seeds=1)
+    row: Trial("youshu", f"experiment=bgcn_paper {switch}".strip(), seeds=1)
     for row, (switch, *_) in BGCN_ROWS.items()
 }
 TRIALS = [

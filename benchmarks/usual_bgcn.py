@@ -27,6 +27,11 @@ def normalised_graph(edges, corner):
     return coo(divided(graph, np.sqrt(graph.sum(1)), np.sqrt(graph.sum(0))))
 
 
+def xavier_tables(relations, dim):
+    counts = (relations.users, relations.items, relations.bundles)
+    return [nn.Parameter(nn.init.xavier_normal_(torch.empty(count, dim))) for count in counts]
+
+
 class UsualBgcn(nn.Module):
     def __init__(self, relations, config):
         super().__init__()
@@ -37,10 +42,7 @@ class UsualBgcn(nn.Module):
         self.register_buffer("item_graph", item_graph)
         self.register_buffer("bundle_graph", normalised_graph(sales, unit @ unit.T))
         self.register_buffer("pooling", coo(divided(contents, contents.sum(1))))
-        self.users, self.items, self.bundles = (
-            nn.Parameter(nn.init.xavier_normal_(torch.empty(count, config.dim)))
-            for count in (relations.users, relations.items, relations.bundles)
-        )
+        self.users, self.items, self.bundles = xavier_tables(relations, config.dim)
         self.item_layers, self.bundle_layers = (
             nn.ModuleList(nn.Linear(config.dim * (depth + 1), config.dim) for depth in range(config.layers))
             for _ in range(2)

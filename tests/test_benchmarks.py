@@ -1,12 +1,15 @@
+import pytest
 import torch
 
 from benchmarks.usual_bgcn import UsualBgcn
-from bundlerec.models.base import Step
+from benchmarks.usual_crosscbr import UsualCrossCbr
+from bundlerec.models.base import Step, as_tensors
 from bundlerec.models.bgcn import Bgcn
+from bundlerec.models.crosscbr import CrossCbr
 from bundlerec.training.config import compose_config
 
 
-def test_the_baseline_computes_the_same_model(shop):
+def test_the_usual_bgcn_is_the_same_model(shop):
     config = compose_config(["experiment=bgcn_authors", "model.message_dropout=0", "model.l2=0.01"]).model
     usual, ours = UsualBgcn(shop.relations, config), Bgcn(config, shop.relations)
     ours.item_level.layers, ours.bundle_level.layers = usual.item_layers, usual.bundle_layers
@@ -15,6 +18,27 @@ def test_the_baseline_computes_the_same_model(shop):
 
     sales, step = shop.relations.user_bundle, Step(0, 0, "uniform")
     plan = ours.plan({"user": sales.row_ids(), "bundle": sales.indices}, step)
-    inputs = {name: torch.as_tensor(array) for name, array in plan.inputs.items()}
+    inputs = as_tensors(plan.inputs, "cpu")
     loss = sum(total / terms for total, terms in ours.losses(rows, inputs, step).values())
     torch.testing.assert_close(loss, usual.loss(inputs["users"], *inputs["bundles"].T))
+
+
+def test_the_usual_crosscbr_is_the_same_model(shop):
+    torch.manual_seed(0)
+    settings = [
+        "model=crosscbr",
+        "model.edge_dropout=0",
+        "model.layers=2",
+        "model.min_steps=1",
+        "model.contrast_weight=1",
+    ]
+    config = compose_config(settings).model
+    usual, ours = UsualCrossCbr(shop.relations, config), CrossCbr(config, shop.relations)
+    rows = {"users": usual.users, "items": usual.items, "bundles": usual.bundles}
+    torch.testing.assert_close(ours.vectors(rows), usual())
+
+    sales, step = shop.relations.user_bundle, Step(0, 0, "uniform")
+    inputs = as_tensors(ours.plan({"user": sales.row_ids(), "bundle": sales.indices}, step).inputs, "cpu")
+    loss = sum(total / terms for total, terms in ours.losses(rows, inputs, step).values())
+    # Not exactly: ours contrasts against a batch of its own drawing.
+    assert loss.item() == pytest.approx(usual.loss(inputs["users"], *inputs["bundles"].T).item(), rel=0.01)

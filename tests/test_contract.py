@@ -79,7 +79,7 @@ def test_it_trains_on_the_least_data(name, tmp_path):
 @pytest.fixture
 def example():
     page = (ROOT / "docs/adding-a-model.md").read_text()
-    return {language: code for language, code in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL)}
+    return dict(re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL))
 
 
 def test_the_documented_model_works_through_its_entry_point(example, data, tmp_path):

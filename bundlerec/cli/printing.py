@@ -53,7 +53,8 @@ def print_rankers(rankers: dict[str, Any]) -> None:
 
 
 def describe_leak(leak: dict[str, Any]) -> str:
-    found = f"the item history holds every item of {leak['share']:.1%} of the held-out bundles (chance: {leak['chance']:.2%})"
+    share = f"{leak['share']:.1%} of the held-out bundles (chance: {leak['chance']:.2%})"
+    found = f"the item history holds every item of {share}"
     if leak["leaks"]:
         return f"LEAKED: {found}.\nThese figures measure copying. item_history=rebuilt removes the leak."
     return f"No leak found: {found}."

@@ -28,7 +28,7 @@ def _covered(relations: Relations, users: np.ndarray) -> Csr:
 
 
 def measure_leak(shop: Shop) -> dict[str, Any]:
-    """The share of held-out pairs that the item history covers, and that of a random bundle in their place."""
+    """The share of held-out pairs that the item history covers, and the same for random bundles."""
     held_out, train = shop.held_out["valid"] | shop.held_out["test"], shop.relations.user_bundle
     users = np.sort(generator("leak").permutation(np.flatnonzero(held_out.lengths))[:SAMPLED_USERS])
     covered, answers = _covered(shop.relations, users), held_out[users]

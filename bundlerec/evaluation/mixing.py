@@ -50,7 +50,7 @@ class MixFitter:
 
     @torch.no_grad()
     def _examples(self, users: np.ndarray, answers: Csr) -> tuple[Tensor, Tensor, Tensor]:
-        """For each user and candidate: its features, the log of how many bundles it stands for, and its target."""
+        """For each user and candidate: features, the log of how many bundles it stands for, and target."""
         query, bundles = Query.for_users(users, self._mixture.relations), answers.columns
         columns = [scores.cpu() for scores in self._mixture.features(query)]
         owned, wanted = (

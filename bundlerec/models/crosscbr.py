@@ -73,7 +73,7 @@ class CrossCbr(PairModel):
         return users, bundles
 
     def plan(self, records: Records, step: Step) -> Plan:
-        """The paper contrasts within the batch, which no one rank sees. A batch drawn by the step stands in."""
+        """The paper contrasts within the batch, which no rank sees whole. A seeded batch stands in."""
         sales, plan = self.relations.user_bundle, super().plan(records, step)
         drawn = generator(step.seed, step.number, "rivals").integers(
             sales.pairs, size=self.config.batch_size_for(sales.pairs)

@@ -50,13 +50,12 @@ class JointConfig(HistoryConfig):
 class Joint(Model):
     Config = JointConfig
     stream = "users"
+    heads: Any
 
     def __init__(self, config: JointConfig, relations: Relations) -> None:
         super().__init__(config, relations)
         self.config, self.phases = config, ["training"]
-        self.heads: Any = nn.ModuleDict(
-            {name: HEADS[name](config.head(name), relations) for name in config.heads}
-        )
+        self.heads = nn.ModuleDict({name: HEADS[name](config.head(name), relations) for name in config.heads})
         # Each head reads `dim` columns of the item and bundle tables, starting further right than the last.
         stride = round(config.dim * config.own_columns)
         self._first_columns = {name: place * stride for place, name in enumerate(self.heads)}
@@ -94,7 +93,8 @@ class Joint(Model):
         }
 
     def export(self, read: ReadRows) -> dict[str, Tensor]:
-        rows, tensors = {name: read(name, None) for name in self.tables}, {}
+        rows = {name: read(name, None) for name in self.tables}
+        tensors: dict[str, Tensor] = {}
         for name, head in self.heads.items():
             exported = head.export(partial(_take, self._rows_for(name, rows)))
             tensors |= under(name, {key: tensor.clone() for key, tensor in exported.items()})

@@ -14,7 +14,8 @@ from bundlerec.models.pairs import PairConfig, PairModel
 
 class LightGcnConfig(PairConfig):
     layers: PositiveInt = Field(2, le=8, description="rounds of propagation")
-    weight_decay: float = default(PairConfig, "weight_decay", 1e-5)
+    weight_decay: float = default(PairConfig, "weight_decay", 3e-6)
+    averaging: float = default(PairConfig, "averaging", 0.8)
     patience: int = default(PairConfig, "patience", 15)
 
 

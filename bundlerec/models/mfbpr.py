@@ -9,7 +9,8 @@ from bundlerec.models.pairs import PairConfig, PairModel
 
 
 class MfbprConfig(PairConfig):
-    weight_decay: float = default(PairConfig, "weight_decay", 1e-4)
+    weight_decay: float = default(PairConfig, "weight_decay", 3e-5)
+    averaging: float = default(PairConfig, "averaging", 0.8)
     patience: int = default(PairConfig, "patience", 15)
 
 

@@ -75,10 +75,11 @@ class Composer:
             banned |= had.keep(~np.isin(had.indices, self._include))
         allowed, needed = relations.items - banned.lengths, request.size or 1
         if allowed.min() < needed:
-            who = names[int(allowed.argmin())].as_py()
+            user = names[int(allowed.argmin())].as_py()
+            whose = "" if user is None else f" for user {user!r}"
             raise UserError(
-                f"only {allowed.min()} items are allowed{'' if who is None else f' for user {who!r}'}, and a bundle "
-                f"needs {needed}: lower size=, or relax exclude= or new_only="
+                f"only {allowed.min()} items are allowed{whose}, and a bundle needs {needed}: "
+                "lower size=, or relax exclude= or new_only="
             )
         return banned
 
