@@ -79,7 +79,7 @@ def test_the_users_who_fit_the_mix_do_not_stop_the_run(shop):
     fitting, stopping = map(dense, split_validation(shop.held_out["valid"]))
     assert (fitting + stopping == dense(shop.held_out["valid"])).all()
     assert not (fitting.any(1) & stopping.any(1)).any()
-    assert abs(fitting.any(1).sum() - stopping.any(1).sum()) <= 1
+    assert abs(2 * fitting.any(1).sum() - stopping.any(1).sum()) <= 2
 
 
 def test_joint_trains_every_head_on_one_set_of_tables_and_reports_each(cli, data, tmp_path):

@@ -14,6 +14,7 @@ from bundlerec.models.scoring import Query
 from bundlerec.parallel.world import World
 from bundlerec.randomness import generator
 
+# A third of the validation users fit the few weights. Telling epochs apart takes more.
 MAX_FITTING_USERS = 2000
 # A user's softmax takes this many of the likeliest bundles exactly, and a sample of each kind for the rest.
 EXACT, SAMPLED = 128, 64
@@ -25,7 +26,7 @@ NEVER = -1e9
 def split_validation(answers: Csr) -> tuple[Csr, Csr]:
     """The pairs of the users who fit the mix, and those of the users who stop the run."""
     users = generator("mix").permutation(np.flatnonzero(answers.lengths))
-    fitting = np.isin(answers.row_ids(), users[: min(len(users) // 2, MAX_FITTING_USERS)])
+    fitting = np.isin(answers.row_ids(), users[: min(len(users) // 3, MAX_FITTING_USERS)])
     return answers.keep(fitting), answers.keep(~fitting)
 
 

@@ -34,7 +34,7 @@ class BridgeSettings(GeneratorSettings, PoolingSettings, SoftmaxSettings):
     graph_layers: NonNegativeInt = Field(1, le=8, description="of LightGCN on the co-occurrence graph")
     max_neighbours: PositiveInt = Field(16, description="of an item in that graph")
     clustering_weight: NonNegativeFloat = Field(0.1, description="of the loss (15)")
-    generation_weight: NonNegativeFloat = Field(1.0, description="of the loss (16)")
+    generation_weight: NonNegativeFloat = Field(0.3, description="of the loss (16)")
     ranking_weight: NonNegativeFloat = Field(1.0, description="of the loss (17)")
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from bundlerec.data.shards import Records
 from bundlerec.data.shop import Relations
-from bundlerec.models.base import LearnedConfig, Loss, Model, Plan, ReadRows, Step, inside, under
+from bundlerec.models.base import LearnedConfig, Loss, Model, Plan, ReadRows, Step, default, inside, under
 from bundlerec.models.bgcn import Bgcn, BgcnSettings
 from bundlerec.models.bridge import Bridge
 from bundlerec.models.bridge_config import BridgeSettings
@@ -31,11 +31,14 @@ class JointConfig(HistoryConfig):
     bridge: BridgeSettings = BridgeSettings()
     bgcn: BgcnSettings = BgcnSettings()
     own_columns: float = Field(
-        0.5, ge=0, le=1, description="share of a head's columns that the next does not read"
+        0.75, ge=0, le=1, description="share of a head's columns that the next does not read"
     )
     bgcn_weight: NonNegativeFloat = Field(
-        3.0, description="of BGCN's loss, which thus keeps its usual weight decay"
+        6.0, description="of BGCN's loss, which thus keeps its usual weight decay"
     )
+    # A stronger decay makes the other heads peak later, when BGCN does.
+    weight_decay: float = default(HistoryConfig, "weight_decay", 2e-4)
+    patience: int = default(HistoryConfig, "patience", 6)
 
     def head(self, name: str) -> LearnedConfig:
         return HEADS[name].Config.checked({"name": name, "dim": self.dim, **dict(getattr(self, name))})

@@ -22,6 +22,7 @@ model:
   graph_layers: 2
   max_neighbours: 1000
   clustering_weight: 1.0
+  generation_weight: 1.0
   dense_lr: 0.001
   weight_decay: 1.0e-5
   averaging: 0.0
