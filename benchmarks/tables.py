@@ -21,16 +21,8 @@ BRIDGE_PAPER_TABLE_3 = {
     "w/o Inst": (0.702, 0.829, 0.762, 0.804),
     "w/o Gen": (0.394, 0.439, 0.428, 0.434),
 }
-# How many settings of each model were compared, on validation. BGCN's and pooled's include prototypes.
-SETTINGS_TRIED = {
-    "joint": 11,
-    "pooled": 25,
-    "bridge": 8,
-    "crosscbr": 2,
-    "bgcn": 41,
-    "lightgcn": 3,
-    "mfbpr": 3,
-}
+# About how many runs went into choosing each model's defaults, with prototypes, on all data together.
+TUNING_RUNS = {"joint": 20, "pooled": 60, "bridge": 10, "crosscbr": 2, "bgcn": 50, "lightgcn": 3, "mfbpr": 3}
 
 
 def values(runs, *path):
@@ -67,10 +59,8 @@ def youshu(results, root):
     compared, rows = {row["group"]: row for row in bundlerec.compare(runs)}, []
     for name, *figures in with_rules(results, trials.YOUSHU, AT_20):
         p_value = compared.get(name, {}).get("p_value")
-        rows.append(
-            [name, *figures, "" if p_value is None else f"{p_value:.2g}", SETTINGS_TRIED.get(name, "")]
-        )
-    return markdown(["model", *AT_20, "p, against the best recall", "settings tried"], rows)
+        rows.append([name, *figures, "" if p_value is None else f"{p_value:.2g}", TUNING_RUNS.get(name, "")])
+    return markdown(["model", *AT_20, "p, against the best recall", "tuning runs"], rows)
 
 
 def slices(results, root):

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from bundlerec import UserError
@@ -12,6 +14,9 @@ SAVED_AS = {
     "blank rows": lambda text: "\n" + text.replace("\n", "\n\t\n"),
     "spaces": lambda text: text.replace("\t", "  "),
     "trailing tabs": lambda text: text.replace("\n", "\t\n"),
+    "commas": lambda text: text.replace("\t", ","),
+    "quotes and semicolons": lambda text: re.sub(r"(\d+)", r'"\1"', text).replace("\t", ";"),
+    "floats": lambda text: re.sub(r"\d+", lambda number: f"{int(number[0]):e}", text),
     "reversed": lambda text: "".join(text.splitlines(keepends=True)[::-1]),
 }
 
@@ -53,6 +58,7 @@ def test_repeated_pairs_the_other_name_and_macos_twins(files):
         ("user_item.txt", b"user\titem\n0\t1\n", "user_item.txt, line 1: expected 2 whole numbers"),
         ("user_item.txt", b"0\t1\n2\n", "user_item.txt, line 2: expected 2"),
         ("user_item.txt", b"0\t1\t5\n", "user_item.txt, line 1: expected 2"),
+        ("user_item.txt", b"0\tnan\n", "user_item.txt, line 1: expected 2"),
         ("user_item.txt", b"0\t1.5\n", "user_item.txt, line 1: expected 2"),
         ("user_item.txt", b"0\t1\n\xe9\t1\n", "user_item.txt, line 2: expected 2"),
         ("user_item.txt", "0\t1\n".encode("utf-16"), "user_item.txt, line 1: this is not UTF-8"),

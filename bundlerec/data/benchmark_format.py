@@ -1,7 +1,6 @@
 """The folder of text files in which bundle benchmarks are published."""
 
 import logging
-import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,6 +23,8 @@ FILE_PATTERNS = {
     "bundle_item": ["bundle_item.txt"],
 }
 ENCODING = "utf-8-sig"
+# Every cell is a whole number, so what a spreadsheet puts between or round them can only be a separator.
+SEPARATORS = str.maketrans(',;"', "   ")
 
 
 def _matches(folder: Path, patterns: list[str]) -> list[Path]:
@@ -52,20 +53,27 @@ def _lines(file: Path) -> Iterator[tuple[int, list[str]]]:
         for number, line in enumerate(stream, 1):
             if "\0" in line:
                 raise UserError(f"{file}, line {number}: this is not UTF-8 text; save the file as UTF-8")
-            if words := line.split():
+            if words := line.translate(SEPARATORS).split():
                 yield number, words
+
+
+def _is_whole(word: str) -> bool:
+    try:
+        return word.isascii() and "_" not in word and float(word).is_integer()
+    except ValueError:
+        return False
 
 
 def _explain(file: Path, limits: dict[str, int]) -> UserError:
     """Find the first bad line. This is slow, so it runs only once the fast reader has objected."""
     for number, words in _lines(file):
-        if len(words) != len(limits) or not all(re.fullmatch(r"[+-]?[0-9]{1,30}", word) for word in words):
+        if len(words) != len(limits) or not all(map(_is_whole, words)):
             return UserError(
                 f"{file}, line {number}: expected {len(limits)} whole numbers ({', '.join(limits)}) "
                 f"separated by tabs, with no header; found {' '.join(words)[:60]!r}"
             )
         for word, (name, limit) in zip(words, limits.items(), strict=True):
-            if not 0 <= int(word) < limit:
+            if not 0 <= float(word) < limit:
                 return UserError(f"{file}, line {number}: {name} {word} is outside 0 to {limit - 1}")
     return UserError(f"{file} is empty")
 
@@ -74,12 +82,15 @@ def _read_numbers(file: Path, limits: dict[str, int]) -> np.ndarray:
     """One column for each of `limits`, which bound the values from above."""
     try:
         with file.open(encoding=ENCODING) as stream, warnings.catch_warnings(action="ignore"):
-            numbers = np.loadtxt(stream, np.int32, comments=None, ndmin=2)
+            # As floats, because NumPy and pandas often save whole numbers as 1.0 or 1e+00.
+            numbers = np.loadtxt((line.translate(SEPARATORS) for line in stream), comments=None, ndmin=2)
     except ValueError:
         raise _explain(file, limits) from None
-    if numbers.shape[1] != len(limits) or numbers.min() < 0 or (numbers >= list(limits.values())).any():
+    if numbers.shape[1] != len(limits) or not ((numbers >= 0) & (numbers < list(limits.values()))).all():
         raise _explain(file, limits)
-    return numbers
+    if ((whole := numbers.astype(np.int32)) != numbers).any():
+        raise _explain(file, limits)
+    return whole
 
 
 def read_shop(files: dict[str, Path]) -> Shop:
