@@ -30,6 +30,8 @@ def test_the_leak_equals_a_dense_count(leaky, item_history):
     assert leak["chance"] == pytest.approx(
         held_out.sum(1) @ ((covered * (1 - x)).sum(1) / (1 - x).sum(1)) / held_out.sum()
     )
+    unexplained = held_out * covered * ((x @ z > 0) @ z.T < z.sum(1))
+    assert leak["unexplained"] == pytest.approx(unexplained.sum() / held_out.sum())
     assert leak["leaks"] == (item_history == "published")
     assert (y == (x @ z > 0)).all() == (item_history == "rebuilt")
 
@@ -56,14 +58,15 @@ def test_every_verb_that_prints_metrics_labels_a_leak(cli, leaky, tmp_path):
             assert (status, "LEAKED" in printed) == (0, labelled)
 
 
-def test_clothing_leaks_until_it_is_rebuilt():
-    published, rebuilt = (
-        bundlerec.inspect(public_data("clothing"), history) for history in ("published", "rebuilt")
+@pytest.mark.parametrize(
+    ("name", "overlap"),
+    [("clothing", [0.8534, 0.354]), ("electronic", [0.8406, 0.382]), ("food", [0.8365, 0.447])],
+)
+def test_the_amazon_sets_leak_until_they_are_rebuilt(name, overlap):
+    both = [bundlerec.inspect(public_data(name), history) for history in ("published", "rebuilt")]
+    assert both[0]["leak"]["share"] == 1
+    assert [found["leak"]["leaks"] for found in both] == [True, False]
+    # From a separate measurement with other tie-breaks.
+    assert [found["baselines"]["overlap"]["test"]["recall@1"] for found in both] == pytest.approx(
+        overlap, abs=0.025
     )
-    assert (published["leak"]["share"], published["leak"]["leaks"], rebuilt["leak"]["leaks"]) == (
-        1,
-        True,
-        False,
-    )
-    recalls = [found["baselines"]["overlap"]["test"]["recall@1"] for found in (published, rebuilt)]
-    assert recalls == pytest.approx([0.8534, 0.354], abs=0.015)

@@ -57,7 +57,7 @@ def describe_leak(leak: dict[str, Any]) -> str:
     found = f"the item history holds every item of {share}"
     if leak["leaks"]:
         return f"LEAKED: {found}.\nThese figures measure copying. item_history=rebuilt removes the leak."
-    return f"No leak found: {found}."
+    return f"No leak found: {found}. Training bundles explain all but {leak['unexplained']:.1%}."
 
 
 def print_metrics(results: dict[str, Any]) -> None:
