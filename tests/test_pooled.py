@@ -47,7 +47,7 @@ def pooled_by_hand(model, rows, x, y):
 
 def test_pooled_scores(monkeypatch):
     monkeypatch.setattr(pooling, "VALUES_PER_CHUNK", 1)
-    monkeypatch.setattr(pooling, "MIN_COLUMNS", 4)
+    monkeypatch.setattr(pooling, "COLUMN_GROUP", 4)
     model, rows = build("pooled")
     scorer = model.scorer(model.config, RELATIONS, model.export(lambda name, ids: rows[name]))
     prior = torch.tensor(expected_sales(RELATIONS.bundle_user.lengths)).float().log()

@@ -21,7 +21,8 @@ MIN_BUYERS = 2
 # Under Adam a lone number moves by about one learning rate a step. These gains let it keep up.
 SCALE_GAIN, OVERLAP_GAIN = 10, 200
 INITIAL_ITEM_WEIGHT = 2.0
-VALUES_PER_CHUNK, MIN_COLUMNS = 2**20, 16
+# Overlap takes users in whole groups of columns, for which the lookup's vector kernels are quickest.
+VALUES_PER_CHUNK, COLUMN_GROUP = 2**21, 64
 
 
 class PoolingSettings(Settings):
@@ -76,7 +77,7 @@ class Overlap(nn.Module):
         share, square, cosine = features = self.root_sizes.new_empty(3, users, bundles)
         counts, one = share.new_empty(users, 1), share.new_ones(())
         # A few users at a time, as columns, so that the items-by-users matrix stays in the cache.
-        size = max(MIN_COLUMNS, VALUES_PER_CHUNK // items)
+        size = COLUMN_GROUP * max(1, VALUES_PER_CHUNK // items // COLUMN_GROUP)
         for first in range(0, users, size):
             last = min(first + size, users)
             alone, bought = (bags.entries(first, last)[::-1] for bags in history)
