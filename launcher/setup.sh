@@ -3,7 +3,7 @@
 #
 #   launcher/setup.sh                 one process
 #   launcher/setup.sh distributed     and TorchRec, FBGEMM and DeepSpeed, for this host's hardware
-#   launcher/setup.sh dev             and the tools for tests and checks
+#   launcher/setup.sh dev             and the sweeper, and the tools for tests and checks
 #
 # BUNDLEREC_VENV   where it goes (default: .venv in the checkout)
 # BUNDLEREC_HOST   cpu or gpu, if the jobs run on other hardware than this host's
