@@ -48,6 +48,11 @@ class Relations:
     def items(self) -> int:
         return len(self.item_bundle)
 
+    @property
+    def never_bought(self) -> np.ndarray:
+        """For each bundle, whether it has no buyer in training."""
+        return self.bundle_user.lengths == 0
+
     def has_history(self, users: np.ndarray) -> np.ndarray:
         return self.user_bundle.lengths_of(users) + self.user_item.lengths_of(users) > 0
 

@@ -24,12 +24,17 @@ def judge(answers: Csr, users: np.ndarray, ranked: np.ndarray) -> np.ndarray:
     return metrics_by_user(answers.contains(users[:, None], ranked), answers.lengths_of(users))
 
 
+def users_of_rank(answers: Csr, world: World) -> np.ndarray:
+    """This rank's share of the users who have an answer."""
+    users = np.flatnonzero(answers.lengths)
+    mine = share_of(len(users), world.rank, world.size)
+    return users[mine.start : mine.stop]
+
+
 class Evaluator:
     def __init__(self, relations: Relations, answers: Csr, world: World) -> None:
         self._relations, self._answers, self._world = relations, answers, world
-        users = np.flatnonzero(answers.lengths)
-        mine = share_of(len(users), world.rank, world.size)
-        self._users, self._user_count = users[mine.start : mine.stop], len(users)
+        self._users, self._user_count = users_of_rank(answers, world), int(np.count_nonzero(answers.lengths))
 
     def mean(self, sums: np.ndarray, users: int | None = None) -> dict[str, float]:
         means = self._world.sum(torch.from_numpy(sums)) / (users or self._user_count)

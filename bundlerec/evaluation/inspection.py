@@ -34,7 +34,7 @@ def inspect(data: str | os.PathLike[str], item_history: ItemHistory = "published
         cold[split] = {
             "users": len(users),
             "users_with_no_history": float(np.mean(~relations.has_history(users))),
-            "pairs_with_unsold_bundle": float(np.mean(relations.bundle_user.lengths_of(pairs.indices) == 0)),
+            "pairs_with_unsold_bundle": float(np.mean(relations.never_bought[pairs.indices])),
         }
     return {
         **{f"{kind}s": len(ids) for kind, ids in shop.ids.items()},

@@ -6,9 +6,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bundlerec.data.csr import Csr
-from bundlerec.data.stream import share_of
+from bundlerec.evaluation.evaluator import users_of_rank
 from bundlerec.evaluation.topk import chunks
 from bundlerec.models.hints import HINTS
+from bundlerec.models.layers import NEVER
 from bundlerec.models.mixture import Mixture, even_mix
 from bundlerec.models.scoring import Query
 from bundlerec.parallel.world import World
@@ -20,7 +21,6 @@ MAX_FITTING_USERS = 2000
 EXACT, SAMPLED = 128, 64
 # The pull on the weights, against a likelihood that is summed over the users.
 SHRINKAGE = 2.0
-NEVER = -1e9
 
 
 def split_validation(answers: Csr) -> tuple[Csr, Csr]:
@@ -42,10 +42,8 @@ class MixFitter:
         self._sample_log_counts = torch.cat(
             [torch.full(kind[:SAMPLED].shape, max(len(kind) / SAMPLED, 1.0)).log() for kind in kinds]
         )
-        users = np.flatnonzero(answers.lengths)
-        mine = share_of(len(users), world.rank, world.size)
         parts = [
-            self._examples(chunk, answers) for chunk in chunks(users[mine.start : mine.stop], answers.columns)
+            self._examples(chunk, answers) for chunk in chunks(users_of_rank(answers, world), answers.columns)
         ]
         self._parts = [part for theirs in world.gather(parts) for part in theirs]
 

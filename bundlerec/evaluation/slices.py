@@ -53,9 +53,7 @@ def by_slice(scorer: Scorer, shop: Shop, world: World) -> dict[str, Any]:
     counts = {name: int(np.count_nonzero(pairs.lengths)) for name, pairs in slices.items()}
     results = {name: {"users": counts[name], **evaluator.mean(sums[name], counts[name])} for name in slices}
     if NEVER_BOUGHT in slices:
-        among = Evaluator(relations, slices[NEVER_BOUGHT], world).measure(
-            scorer, relations.bundle_user.lengths == 0
-        )
+        among = Evaluator(relations, slices[NEVER_BOUGHT], world).measure(scorer, relations.never_bought)
         results[AMONG_NEVER_BOUGHT] = {"users": counts[NEVER_BOUGHT], **among}
     return {"slices": results, f"coverage@{COVERAGE_CUTOFF}": (world.sum(shown) > 0).float().mean().item()}
 

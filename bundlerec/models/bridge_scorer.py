@@ -18,8 +18,8 @@ from bundlerec.models.bridge_config import BridgeConfig
 from bundlerec.models.bridge_network import Network
 from bundlerec.models.clusters import nearest_items
 from bundlerec.models.decoding import Decoder
-from bundlerec.models.generator import NEVER, Memory
-from bundlerec.models.layers import unit_rows
+from bundlerec.models.generator import Memory
+from bundlerec.models.layers import NEVER, unit_rows
 from bundlerec.models.retrieval import Similarity
 from bundlerec.models.scoring import Query, Scorer, Wishes
 

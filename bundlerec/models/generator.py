@@ -8,12 +8,10 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from bundlerec.models.base import Step
-from bundlerec.models.layers import Dropout, constant, unit_rows
+from bundlerec.models.layers import NEVER, Dropout, constant, unit_rows
 from bundlerec.models.transformer import Block, Cache, normalised
 from bundlerec.settings import Settings
 
-# Finite, so that a row with nothing allowed gives zero gradients where -inf would give NaN.
-NEVER = -1e9
 # Under Adam a lone number moves by about one learning rate a step. This gain lets it keep up.
 SCALAR_GAIN = 100
 

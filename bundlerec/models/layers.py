@@ -11,6 +11,8 @@ from bundlerec.randomness import generator, hashed
 
 # A row shorter than this is scaled as if it were this long, so a zero row stays zero.
 MIN_LENGTH = 1e-6
+# The logit of what is not allowed. With -inf, a row with nothing allowed would give NaN gradients.
+NEVER = -1e9
 
 
 def constant(values: np.ndarray) -> Tensor:

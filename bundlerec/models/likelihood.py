@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bundlerec.models.base import Loss, Step
-from bundlerec.models.generator import NEVER, Memory, Proposal
-from bundlerec.models.layers import log_sum_exp
+from bundlerec.models.generator import Memory, Proposal
+from bundlerec.models.layers import NEVER, log_sum_exp
 from bundlerec.randomness import hashed
 
 

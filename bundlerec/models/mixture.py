@@ -28,7 +28,7 @@ class Mixture(Scorer):
         self, heads: Mapping[str, Scorer], relations: Relations, weights: Tensor | None = None
     ) -> None:
         self.heads, self.relations = dict(heads), relations
-        self.bundle_kinds = torch.from_numpy(relations.bundle_user.lengths == 0).long()
+        self.bundle_kinds = torch.from_numpy(relations.never_bought).long()
         self.generates = any(head.generates for head in heads.values())
         self._hints = Hints(relations)
         self.weights = even_mix([True] * len(heads)).repeat(2, 2, 1) if weights is None else weights

@@ -52,7 +52,7 @@ class Loop:
         self._valid = dataset.shop.held_out["valid"]
         # Where the answers are mostly new bundles, a model that ranks those below the old ones scores zero
         # at every epoch. How well it ranks them among themselves then still tells the epochs apart.
-        unsold = dataset.shop.relations.bundle_user.lengths == 0
+        unsold = dataset.shop.relations.never_bought
         self._new_bundles = unsold if unsold[self._valid.indices].mean() > 0.5 else None
         self._best = self._copy_of_weights("best")
         self._mean = self._copy_of_weights("mean") if learner.config.averaging else []
