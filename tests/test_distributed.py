@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -106,9 +107,17 @@ def look_up_some_rows(layout, optimizer, world, askers):
     return [tables.read(name, None) for name in model.tables] + [tables.read("long", torch.tensor([4998, 0]))]
 
 
+def gloo_threads():
+    return sum("gloo_runloop" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))
+
+
 def scenarios(data, run, folder):
     """Everything that the tests ask of one set of ranks, since starting them is the slow part."""
-    results = {}
+    results = {"threads": [gloo_threads()]}
+    with join_world("cpu") as world:
+        results["threads"].append(gloo_threads())
+        world.gather(None)
+    results["threads"].append(gloo_threads())
     with join_world("cpu") as world:
         for (name, layout), optimizer in itertools.product(CASES, OPTIMIZERS):
             learner = make_learner(data, name, layout, optimizer, world)
@@ -229,6 +238,11 @@ def test_a_full_run_agrees_within_the_spread_of_seeds(ranks, run, data, folder):
     recalls = [metrics["test"]["recall@20"] for metrics in (bundlerec.evaluate(run), *seeds)]
     assert all(rank["full run"] == ranks[0]["full run"] for rank in ranks)
     assert abs(ranks[0]["full run"]["test"]["recall@20"] - recalls[0]) <= np.ptp(recalls)
+
+
+def test_leaving_a_world_ends_its_threads_which_could_abort_the_exit(ranks):
+    for before, inside, after in (rank["threads"] for rank in ranks):
+        assert inside > before == after
 
 
 def test_every_rank_learns_of_a_mistake(ranks):

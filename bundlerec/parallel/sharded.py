@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Mapping
+from typing import Any
 
 import fbgemm_gpu
 import torch
@@ -31,12 +32,12 @@ warnings.filterwarnings("ignore", "fbgemm::dense_embedding_codegen_lookup_functi
 class _ShardedTable:
     """One table in a collection of its own, so that each can be asked for a different number of rows."""
 
-    def __init__(self, name: str, spec: TableSpec, config: LearnedConfig, world: World) -> None:
+    def __init__(self, name: str, spec: TableSpec, config: LearnedConfig, world: World, group: Any) -> None:
         name = f"{name}_table"  # TorchRec makes it an attribute of a ModuleDict, which has `items` already
         self.name, self.spec, self.world = name, spec, world
         # The CPU build of FBGEMM has no CUDA kernels, so with it the rows stay on the host.
         self.device = torch.device("cpu") if fbgemm_gpu.__variant__ == "cpu" else world.device
-        self.group = world.group_for(self.device)
+        self.group = group
         self.rows = share_of(spec.rows, world.rank, world.size)
         self.fused = config.table_optimizer == "adagrad"
 
@@ -99,7 +100,9 @@ class ShardedTables(Tables):
         self, specs: Mapping[str, TableSpec], config: LearnedConfig, seed: int, world: World
     ) -> None:
         self._world, self._weight_decay = world, config.weight_decay
-        self._tables = {name: _ShardedTable(name, spec, config, world) for name, spec in specs.items()}
+        on_host = fbgemm_gpu.__variant__ == "cpu" and dist.get_backend() != "gloo"
+        group = dist.new_group(backend="gloo") if on_host else dist.group.WORLD
+        self._tables = {name: _ShardedTable(name, spec, config, world, group) for name, spec in specs.items()}
         self._gathered: dict[str, Tensor] = {}
         for name, table in self._tables.items():
             initialise(table.shard.zero_()[:, : table.spec.width], name, table.spec, table.rows, seed)

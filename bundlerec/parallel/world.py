@@ -38,25 +38,22 @@ def choose_device(setting: Device) -> torch.device:
     return torch.device("cuda", _local_rank())
 
 
-@dataclass(frozen=True)
+@dataclass
 class World:
     device: torch.device
     rank: int = 0
     size: int = 1
     local_rank: int = 0
-    host_group: Any = None  # gloo, for tensors on the host; those on a GPU use the default group
+    host_group: Any = None  # gloo, and lent to no library: see `join_world`
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def group_for(self, device: torch.device) -> Any:
-        return self.host_group if device.type == "cpu" else dist.group.WORLD
-
     def sum(self, tensor: Tensor) -> Tensor:
         """Sum over the ranks, in place."""
         if self.size > 1:
-            dist.all_reduce(tensor, group=self.group_for(tensor.device))
+            dist.all_reduce(tensor, group=self.host_group if tensor.is_cpu else None)
         return tensor
 
     def mean(self, tensor: Tensor) -> Tensor:
@@ -107,9 +104,14 @@ def join_world(device_setting: Device, needs_group: bool = False) -> Iterator[Wo
         else:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    world = World(
+        device, dist.get_rank(), dist.get_world_size(), _local_rank(), dist.new_group(backend="gloo")
+    )
     try:
-        host_group = dist.group.WORLD if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
-        yield World(device, dist.get_rank(), dist.get_world_size(), _local_rank(), host_group)
+        yield world
     finally:
-        if owned:
-            dist.destroy_process_group()
+        # A gloo thread that is still releasing a collective's tensors when Python exits aborts the process.
+        # Only dropping the last reference to a group waits for its threads, and libraries keep theirs. So
+        # a job's last collectives run on this private group.
+        dist.destroy_process_group(None if owned else world.host_group)
+        world.host_group = None
