@@ -52,7 +52,8 @@ def our_steps(dataset, world, overrides):
     learner = Learner(config, dataset.shop.relations, Layout().resolved(), 0, world)
     epochs = (batches(shards, config.batch_size_for(shards.records), 0, epoch) for epoch in itertools.count())
     for number, batch in enumerate(itertools.chain.from_iterable(epochs)):
-        yield learner.step(batch.records, Step(0, number, "uniform"))
+        step = Step(0, number, "uniform")
+        yield learner.step(learner.prepare(batch.records, step), step)
 
 
 def step_seconds(data, steps, *arguments):

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from bundlerec.errors import UserError
+from bundlerec.errors import Stopped, UserError
 
 if TYPE_CHECKING:
     from bundlerec.demonstration import demo
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from bundlerec.training.sweeps import sweep
 
 __all__ = [
+    "Stopped",
     "UserError",
     "compare",
     "demo",

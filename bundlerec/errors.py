@@ -7,3 +7,11 @@ class UserError(Exception):
 
 class DivergedError(UserError):
     """Training produced a number that is not finite."""
+
+
+class NewerFormatError(UserError):
+    """What is stored is not damaged, but this version cannot read it."""
+
+
+class Stopped(BaseException):
+    """A signal ended the job, and no work is lost. Like `KeyboardInterrupt`, it is no mistake."""

@@ -26,6 +26,8 @@ class Settings(BaseModel):
             reason = problem["msg"].removeprefix("Value error, ")
             if not problem["loc"]:
                 raise UserError(reason) from None
+            if isinstance(problem["input"], dict):
+                raise UserError(f"{name}.{reason}") from None
             raise UserError(f"{name}={problem['input']}: {reason[0].lower()}{reason[1:]}") from None
 
     def described(self, prefix: str = "") -> Iterator[tuple[str, Any, str]]:

@@ -14,9 +14,10 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from bundlerec.errors import UserError
+from bundlerec.errors import NewerFormatError, UserError
 
 MANIFEST = "manifest.json"
+ROWS = "rows"  # the one tensor of a file that several ranks wrote
 # Raising a version needs a migration: what a release has stored must open in every later one.
 FORMAT_VERSIONS = {"data set": 1, "checkpoint": 1, "model": 1}
 
@@ -110,13 +111,18 @@ def read_manifest(folder: Path, kind: str, verify: bool = True) -> dict[str, Any
     if not isinstance(manifest, dict) or manifest.get("kind") != kind:
         raise UserError(f"{folder / MANIFEST} does not describe a bundlerec {kind}")
     if manifest.get("version") != FORMAT_VERSIONS[kind]:
-        raise UserError(
+        raise NewerFormatError(
             f"{folder / MANIFEST} has {kind} format {manifest.get('version')}, and this bundlerec reads "
             f"format {FORMAT_VERSIONS[kind]}: upgrade bundlerec"
         )
     if manifest.pop("sha256", None) != _digest(manifest):
         raise UserError(f"{folder / MANIFEST} was altered: it does not match its own checksum")
-    for name, expected in manifest["files"].items():
+    check_files(folder, manifest["files"], verify)
+    return manifest
+
+
+def check_files(folder: Path, files: Mapping[str, Any], verify: bool = True) -> None:
+    for name, expected in files.items():
         file = folder / name
         if Path(name).name != name:
             raise UserError(f"{folder / MANIFEST} names a file outside its folder: {name}")
@@ -126,4 +132,3 @@ def read_manifest(folder: Path, kind: str, verify: bool = True) -> dict[str, Any
             raise UserError(f"{file} was cut or altered: it has {size} bytes, not {expected['bytes']}")
         if verify and checksum(file) != expected["sha256"]:
             raise UserError(f"{file} was altered: its checksum differs from the manifest's")
-    return manifest

@@ -2,6 +2,7 @@ import logging
 import os
 
 import pytest
+import torch
 from hypothesis import settings
 
 import bundlerec
@@ -18,6 +19,13 @@ settings.load_profile("quick")
 def _environment(tmp_path_factory):
     os.environ["BUNDLEREC_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+
+@pytest.fixture
+def float64():
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
 
 
 @pytest.fixture

@@ -26,5 +26,5 @@ def _rank(rank, size, folder, function, arguments):
 def on_ranks(size, function, *arguments):
     """What `function` returns on each rank."""
     with tempfile.TemporaryDirectory() as folder:
-        mp.spawn(_rank, (size, folder, function, arguments), nprocs=size)
+        mp.start_processes(_rank, (size, folder, function, arguments), size, start_method="spawn")
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(size)]

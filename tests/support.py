@@ -23,6 +23,7 @@ ROOT = Path(__file__).parent.parent
 # No count divides by 2 or 3, so that shards are uneven.
 SMALL = ShopShape(users=301, bundles=97, items=203, user_bundle_pairs=3000, user_item_pairs=3000, tastes=4)
 LEARNED = [name for name, model in MODELS.items() if issubclass(model.Config, LearnedConfig)]
+SAMPLED = ["bgcn", "bridge", "pooled", "joint"]
 BUNDLEREC = [sys.executable, "-m", "bundlerec"]
 
 
@@ -33,6 +34,17 @@ def need(condition, reason):
 
 def need_distributed():
     need(all(map(importlib.util.find_spec, ["torchrec", "deepspeed"])), "needs the `distributed` extra")
+
+
+def for_heads(name, settings):
+    """Overrides for those of the settings that the model, or each head of `joint`, has."""
+    heads = {f"model.{head}.": head for head in SAMPLED[:3]} if name == "joint" else {"model.": name}
+    return [
+        f"{prefix}{key}={value}"
+        for prefix, head in heads.items()
+        for key, value in settings.items()
+        if key in MODELS[head].Config.model_fields
+    ]
 
 
 def public_data(name):
@@ -118,7 +130,8 @@ def metrics_of(run):
 
 
 def weights_of(run):
-    return load_file(run / "model/weights.safetensors")
+    mapped = {file.name: load_file(file)["rows"] for file in run.glob("model/*.rows.safetensors")}
+    return load_file(run / "model/weights.safetensors") | mapped
 
 
 def assert_same_run(first, second):

@@ -7,20 +7,14 @@ import torch.nn.functional as F
 
 from bundlerec import UserError
 from bundlerec.graph import adjacency
-from bundlerec.models.base import Step
+from bundlerec.models.base import Step, Store
 from bundlerec.models.bgcn import Bgcn, BgcnConfig
 from bundlerec.models.layers import Dropout
 from tests.support import awkward_relations, dense
 
 PRINTED = {"normalisation": "mean", "carry": False, "unit_length": False}
 STEP = Step(seed=0, number=3, phase="hard")
-
-
-@pytest.fixture(autouse=True)
-def _float64():
-    torch.set_default_dtype(torch.float64)
-    yield
-    torch.set_default_dtype(torch.float32)
+pytestmark = pytest.mark.usefixtures("float64")
 
 
 def mean_of(matrix):
@@ -130,7 +124,7 @@ def test_scores_loss_and_gradients(form, switch):
     weights = [*rows.values(), *model.parameters()]
     torch.testing.assert_close(torch.autograd.grad(loss, weights), torch.autograd.grad(expected, weights))
     if "message_dropout" not in switch:
-        vectors = model.export(lambda name, ids: rows[name])
+        vectors = model.export(Store(rows.get))
         torch.testing.assert_close(vectors["users"] @ vectors["bundles"].T, scores)
 
 

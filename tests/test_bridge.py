@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from bundlerec.graph import cooccurrence as cooccurrence_module
 from bundlerec.graph.cooccurrence import cooccurrence
-from bundlerec.models.base import Step, as_tensors
+from bundlerec.models.base import Step, Store, as_tensors
 from bundlerec.models.bridge import Bridge
 from bundlerec.models.clusters import nearest_items
 from bundlerec.models.history import hide_bundles, sample_rows
@@ -73,7 +73,8 @@ def test_instructions_are_clusters_round_an_item_of_the_history():
 def chances_by_hand(model, rows, inputs, row, prefix):
     """The chance of each item, and last of the end token, after one row's prefix. No batching or padding."""
     network, items = model.network, rows["items"]
-    memory = network.encode(items, network.bundle_vectors(rows), items[inputs["context"]], inputs)
+    bundles = network.catalogue and network.catalogue.bundles(rows, inputs, None)
+    memory = network.encode(items, bundles, items[inputs["context"]], inputs)
     memory = memory.select(torch.tensor([row]))
     query, pointers, stop = (x[0, -1] for x in network.generator.decode(items[prefix][None], memory))
     weights = list((items @ query + network.prior).exp())
@@ -173,9 +174,7 @@ def test_ranking_by_similarity_goes_through_the_generator():
 
     def scores():
         with torch.no_grad():
-            return Bridge.scorer(
-                model.config, model.relations, model.export(lambda name, ids: rows[name])
-            ).scores(query)
+            return Bridge.scorer(model.config, model.relations, model.export(Store(rows.get))).scores(query)
 
     before = scores()
     model.network.generator.stop_offsets.data -= 10
@@ -188,7 +187,7 @@ def test_cooccurrence_keeps_the_strongest_neighbours(seed, limit):
     counts = z.T @ z * (1 - np.eye(12))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cooccurrence_module, "PATHS_PER_CHUNK", 20)
-        kept = dense(cooccurrence(sparse(z), limit)) > 0
+        kept = dense(cooccurrence(awkward_relations(seed), limit)) > 0
     for row, chosen in zip(counts, kept, strict=True):
         assert sorted(row[chosen]) == sorted(row[row > 0])[-limit:]
 

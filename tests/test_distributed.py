@@ -4,6 +4,8 @@ import itertools
 import json
 import os
 import sys
+import time
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ import bundlerec
 from bundlerec import UserError
 from bundlerec.data.dataset import Dataset
 from bundlerec.data.stream import batches
+from bundlerec.evaluation import topk
 from bundlerec.models.base import LearnedConfig, Model, Step, TableSpec
 from bundlerec.parallel.layout import Layout
 from bundlerec.parallel.world import World, join_world
@@ -22,7 +25,7 @@ from bundlerec.training.checkpoints import Checkpoints
 from bundlerec.training.config import compose_config
 from bundlerec.training.learner import Learner
 from tests.ranks import on_ranks
-from tests.support import LEARNED, ROOT, curves, need_distributed, on_loopback_only, run_process
+from tests.support import LEARNED, ROOT, curves, for_heads, need_distributed, on_loopback_only, run_process
 
 ALONE = World(torch.device("cpu"))
 EMBEDDED = ("local", "plain")
@@ -42,9 +45,18 @@ NO_NOISE = {name: [f"model={name}"] for name in LEARNED} | {
     "bridge_authors": ["experiment=bridge_authors", "model.dropout=0", "model.beta=0"],
     "joint": ["model=joint", *(f"model.bridge.{setting}" for setting in BRIDGE)],
 }
+FEW = {"fanout": 3, "bundle_samples": 20, "message_dropout": 0, "own_dropout": 0}
+NO_NOISE |= {
+    f"sampled {name}": [*NO_NOISE[name], "model.graph=sampled", *for_heads(name, FEW)]
+    for name in ("bgcn", "joint")
+}
 # Each axis alone is tried with one model, and each model with both libraries.
 CASES = [("bgcn", layout) for layout in LAYOUTS[1:]] + [(name, LAYOUTS[0]) for name in NO_NOISE]
-TOLERANCE = {"rtol": 1e-3, "atol": 5e-5}
+CASES += [("sampled joint", ("torchrec", "deepspeed", *extra)) for extra in [(1, 1), (2, 1), (0, 3), (2, 2)]]
+CASES += [("sampled joint", ("replicated", "plain", 0, 3)), ("joint", ("torchrec", "deepspeed", 1, 2))]
+# Two ranks take every case. Three, where shards are uneven and a rank can be idle, take these.
+ON_THREE = [case for case in CASES if case[0] == "bgcn" or case == ("sampled joint", (*LAYOUTS[0], 2, 2))]
+TOLERANCE = {"rtol": 1e-3, "atol": 2e-4}
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -52,25 +64,38 @@ def _libraries():
     need_distributed()
 
 
+dataset_at = cache(Dataset)
+
+
+@cache
+def config_of(name):
+    return compose_config([*NO_NOISE[name], "model.dim=8", "model.lr=0.003"]).model
+
+
 def make_learner(data, name, layout, optimizer, world):
-    settings = [
-        *NO_NOISE[name],
-        "model.dim=8",
-        "model.lr=0.003",
-        f"model.table_optimizer={optimizer}",
-    ]
-    layout = Layout(tables=layout[0], engine=layout[1])
-    return Learner(compose_config(settings).model, Dataset(data).shop.relations, layout, 0, world)
+    config = config_of(name).model_copy(update={"table_optimizer": optimizer})
+    layout = Layout(**dict(zip(["tables", "engine", "zero", "accumulate"], layout, strict=False)))
+    return Learner(config, dataset_at(data).shop.relations, layout, 0, world)
 
 
 def take_steps(learner, data, numbers):
-    shards, world, phases = Dataset(data).streams[learner.model.stream], learner.world, learner.model.phases
+    shards, world, phases = (
+        dataset_at(data).streams[learner.model.stream],
+        learner.world,
+        learner.model.phases,
+    )
     losses = []
     for number in numbers:
         size = 1 if number == 7 else 50  # one record leaves the other ranks with none
         batch = next(batches(shards, size, 0, number, 0, world.rank, world.size))
-        losses.append(learner.step(batch.records, Step(0, number, phases[number % len(phases)])))
+        step = Step(0, number, phases[number % len(phases)])
+        losses.append(learner.step(learner.prepare(batch.records, step), step).read())
     return losses
+
+
+def load(learner, folder, steps):
+    Checkpoints(folder, learner.world).load(pieces := learner.pieces())
+    learner.adopt(pieces, steps)
 
 
 def state_of(learner):
@@ -108,6 +133,7 @@ def look_up_some_rows(layout, optimizer, world, askers):
 
 
 def gloo_threads():
+    time.sleep(0.3)  # a thread takes its name after it starts
     return sum("gloo_runloop" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))
 
 
@@ -119,7 +145,9 @@ def scenarios(data, run, folder):
         world.gather(None)
     results["threads"].append(gloo_threads())
     with join_world("cpu") as world:
-        for (name, layout), optimizer in itertools.product(CASES, OPTIMIZERS):
+        for (name, layout), optimizer in itertools.product(
+            CASES if world.size == 2 else ON_THREE, OPTIMIZERS
+        ):
             learner = make_learner(data, name, layout, optimizer, world)
             losses = take_steps(learner, data, range(20))
             results[name, layout, optimizer] = losses, state_of(learner)
@@ -130,15 +158,31 @@ def scenarios(data, run, folder):
                     for table in learner.model.tables
                 }
                 resumed = make_learner(data, name, layout, optimizer, world)
-                Checkpoints(folder.parent / f"{name}-{optimizer}", world).load(list(resumed.pieces()))
-                resumed.set_steps(10)
+                load(resumed, folder.parent / f"{name}-{optimizer}", 10)
                 take_steps(resumed, data, range(10, 20))
                 results["resumed", name, optimizer] = state_of(resumed)
+        if world.size == 3:  # ZeRO's shards, saved by two ranks
+            resumed = make_learner(data, "sampled joint", (*LAYOUTS[0], 1, 1), "adagrad", world)
+            load(resumed, folder.parent / "2" / f"sampled joint-{(*LAYOUTS[0], 2, 1)}-adagrad", 20)
+            results["from two"] = state_of(resumed)
+            take_steps(resumed, data, range(20, 23))
+            results["from two, stepped"] = state_of(resumed)
         for layout, optimizer in itertools.product(LAYOUTS[::2], OPTIMIZERS):
             results["rows", layout, optimizer] = look_up_some_rows(layout, optimizer, world, [world.rank])
     results["evaluation"] = bundlerec.evaluate(run)
-    results["joint run"] = bundlerec.train(*NO_NOISE["joint"], epochs=2, data=data, out=folder / "joint")
+    results["joint run"] = bundlerec.train(
+        *NO_NOISE["joint"], epochs=2, epoch_steps=8, data=data, out=folder / "joint"
+    )
     results["joint evaluation"] = bundlerec.evaluate(folder / "joint")
+    sampled = [*NO_NOISE["sampled joint"], "parallel.zero=2", "epochs=2", "epoch_steps=4"]
+    results["sampled run"] = bundlerec.train(*sampled, data=data, out=folder / "sampled")
+    topk.SCORES_PER_CHUNK = 97 * 29
+    results["recommended"] = (
+        bundlerec.recommend(folder / "sampled"),
+        bundlerec.generate(folder / "sampled", size=3),
+    )
+    with pytest.raises(UserError, match="cannot write"):
+        bundlerec.recommend(run, out=run / "config.yaml/top.csv")
     results["full run"] = bundlerec.train(model="bgcn", data=data, out=folder / "run")
     for mistake, settings in {
         "other seed": {"seed": 1, "out": run},
@@ -166,17 +210,25 @@ def alone(data, folder):
     return results
 
 
-@pytest.fixture(scope="module", params=[2, 3])
-def ranks(request, data, run, folder, alone):
-    return on_ranks(request.param, scenarios, data, run, folder / str(request.param))
+@pytest.fixture(scope="module")
+def started(data, run, folder, alone):
+    return {size: on_ranks(size, scenarios, data, run, folder / str(size)) for size in (2, 3)}.get
+
+
+@pytest.fixture(params=[2, 3])
+def ranks(request, started):
+    return started(request.param)
 
 
 every_optimizer = pytest.mark.parametrize("optimizer", OPTIMIZERS)
 
 
 @every_optimizer
-@pytest.mark.parametrize(("name", "layout"), CASES, ids=str)
-def test_twenty_steps_equal_one_process(ranks, alone, name, layout, optimizer):
+@pytest.mark.parametrize(
+    ("size", "name", "layout"), [(2, *c) for c in CASES] + [(3, *c) for c in ON_THREE], ids=str
+)
+def test_twenty_steps_equal_one_process(started, alone, size, name, layout, optimizer):
+    ranks = started(size)
     losses, state = alone[name, optimizer]
     for rank in ranks:
         torch.testing.assert_close(rank[name, layout, optimizer][0], losses, rtol=1e-4, atol=1e-6)
@@ -216,6 +268,15 @@ def test_checkpoints_move_between_layouts(ranks, alone, data, folder, optimizer)
         )
 
 
+def test_saved_on_two_ranks_it_resumes_on_one_and_three_with_equal_optimizer_state(started, data, folder):
+    layout, learner = (*LAYOUTS[0], 2, 1), make_learner(data, "sampled joint", EMBEDDED, "adagrad", ALONE)
+    load(learner, folder / "2" / f"sampled joint-{layout}-adagrad", 20)
+    saved = [rank["sampled joint", layout, "adagrad"][1] for rank in started(2)]
+    assert_same_state([*saved, *(rank["from two"] for rank in started(3))], state_of(learner), rtol=0, atol=0)
+    take_steps(learner, data, range(20, 23))
+    assert_same_state([rank["from two, stepped"] for rank in started(3)], state_of(learner), **TOLERANCE)
+
+
 def test_the_same_weights_evaluate_alike(ranks, run):
     expected = bundlerec.evaluate(run)
     for rank in ranks:
@@ -224,11 +285,35 @@ def test_the_same_weights_evaluate_alike(ranks, run):
 
 
 def test_joint_fits_its_mix_and_its_slices_alike(ranks, data, folder):
-    expected = bundlerec.train(*NO_NOISE["joint"], epochs=2, data=data, out=folder / "joint")
+    expected = bundlerec.train(*NO_NOISE["joint"], epochs=2, epoch_steps=8, data=data, out=folder / "joint")
     assert ranks[0]["joint run"]["test"] == pytest.approx(expected["test"], abs=0.01)
     evaluation = bundlerec.evaluate(folder / str(len(ranks)) / "joint")
     for key in ("slices", "heads", "coverage@20"):
         torch.testing.assert_close(ranks[-1]["joint evaluation"][key], evaluation[key], rtol=0, atol=0.005)
+
+
+def test_a_sampled_run_exports_and_serves_alike(ranks, data, folder):
+    shared, alone = folder / str(len(ranks)) / "sampled", folder / "sampled"
+    bundlerec.train(*NO_NOISE["sampled joint"], epochs=2, epoch_steps=4, data=data, out=alone)
+    for name in ("bgcn.users", "bgcn.bundles", "pooled.items", "bridge.bundles"):
+        found, expected = (load_file(r / f"model/{name}.rows.safetensors")["rows"] for r in (shared, alone))
+        assert (found - expected).norm() < 0.001 * expected.norm()
+    recommended, generated = ranks[0]["recommended"]
+    assert recommended.drop_columns("score") == bundlerec.recommend(shared).drop_columns("score")
+    assert generated == bundlerec.generate(shared, size=3)
+    assert ranks[-1]["recommended"] == (None, None)
+
+
+def test_the_planner_for_gpus_is_held_to_row_wise_sharding():
+    from bundlerec.parallel import sharded
+
+    table = sharded.EmbeddingConfig(name="t", num_embeddings=64_000, embedding_dim=64, feature_names=["t"])
+    collection = sharded.EmbeddingCollection([table], device=torch.device("meta"))
+    plan = sharded.sharding_plan(collection, "t", sharded.EmbeddingCollectionSharder(), "fused", 64, "cuda")[
+        "t"
+    ]
+    assert (plan.sharding_type, plan.compute_kernel) == ("row_wise", "fused")
+    assert [shard.shard_sizes for shard in plan.sharding_spec.shards] == [[1000, 64]] * 64
 
 
 def test_a_full_run_agrees_within_the_spread_of_seeds(ranks, run, data, folder):

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from bundlerec.graph.operator import SparseOperator
-from bundlerec.models import MODELS, pooling
-from bundlerec.models.base import Step, as_tensors
+from bundlerec.models import MODELS, overlap
+from bundlerec.models.base import Step, Store, as_tensors
 from bundlerec.models.pooling import INITIAL_ITEM_WEIGHT, OVERLAP_GAIN, SCALE_GAIN, expected_sales
 from bundlerec.models.scoring import Query
 from bundlerec.training.config import compose_config
@@ -39,17 +39,20 @@ def pooled_by_hand(model, rows, x, y):
         over_root(x) @ bundles + INITIAL_ITEM_WEIGHT * item_weight * over_root(y) @ rows["items"]
     )
     had = (y + x @ Z > 0).float()
-    share, weights = had @ Z.T / Z.sum(1).clamp(min=1), OVERLAP_GAIN * model.catalogue.overlap.weights
+    share, weights = had @ Z.T / Z.sum(1).clamp(min=1), OVERLAP_GAIN * model.catalogue.overlap_weights
     return users, users @ bundles.T + weights[0] * share + weights[1] * share**2 + weights[2] * over_root(
         had
     ) @ over_root(Z).T
 
 
-def test_pooled_scores(monkeypatch):
-    monkeypatch.setattr(pooling, "VALUES_PER_CHUNK", 1)
-    monkeypatch.setattr(pooling, "COLUMN_GROUP", 4)
+@pytest.mark.parametrize("path_cost", [0, 10**9], ids=["sparse", "dense"])
+def test_pooled_scores(monkeypatch, path_cost):
+    monkeypatch.setattr(overlap, "PATH_COST", path_cost)
+    monkeypatch.setattr(overlap, "VALUES_PER_CHUNK", 1)
+    monkeypatch.setattr(overlap, "COLUMN_GROUP", 4)
     model, rows = build("pooled")
-    scorer = model.scorer(model.config, RELATIONS, model.export(lambda name, ids: rows[name]))
+    with torch.no_grad():
+        scorer = model.scorer(model.config, RELATIONS, model.export(Store(rows.get)))
     prior = torch.tensor(expected_sales(RELATIONS.bundle_user.lengths)).float().log()
     torch.testing.assert_close(
         scorer.scores(Query.for_users(np.arange(6), RELATIONS)), pooled_by_hand(model, rows, X, Y)[1] + prior

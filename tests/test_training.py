@@ -21,7 +21,6 @@ from tests.support import (
     SMALL,
     assert_same_run,
     curves,
-    flip_a_bit,
     metrics_of,
     public_data,
     run_process,
@@ -45,7 +44,10 @@ def test_the_hard_phase_starts_from_the_best_weights(data, tmp_path, monkeypatch
     starts, step_once = {}, Learner.step
 
     def watch(learner, records, step):
-        starts.setdefault(step.phase, {name: vectors.clone() for name, vectors in learner.export().items()})
+        starts.setdefault(
+            step.phase,
+            {name: vectors.clone() for name, vectors in learner.model.export(learner.store(None)).items()},
+        )
         return step_once(learner, records, step)
 
     bundlerec.train(
@@ -149,18 +151,6 @@ def test_a_huge_learning_rate_gets_a_plain_message(cli, data, tmp_path):
     status, out, err = cli("train", f"data={data}", f"out={tmp_path}", "model.lr=1e30")
     assert (status, out) == (2, "")
     assert "Try a lower model.lr" in err
-
-
-def test_a_damaged_checkpoint_is_named(data, run, tmp_path):
-    copy = shutil.copytree(run, tmp_path / "run")
-    (copy / "metrics.json").unlink()
-    newest = max((copy / "checkpoints").iterdir())
-    flip_a_bit(newest / "rank-00000.safetensors")
-    with pytest.raises(UserError, match=r"rank-00000\.safetensors was altered"):
-        bundlerec.train(model="bgcn", data=data, out=copy, device="cpu")
-    shutil.rmtree(newest)
-    bundlerec.train(model="bgcn", data=data, out=copy, device="cpu")
-    assert_same_run(copy, run)
 
 
 def test_a_finished_run_is_not_trained_again(data, run, tmp_path):

@@ -9,7 +9,7 @@ from importlib import import_module
 from types import ModuleType
 
 from bundlerec.cli.arguments import Arguments, suggestion
-from bundlerec.errors import UserError
+from bundlerec.errors import Stopped, UserError
 
 VERBS = ("demo", "inspect", "train", "evaluate", "recommend", "generate", "compare", "doctor")
 # How long the other ranks of a node leave its first rank to report a mistake that they all met.
@@ -63,6 +63,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             time.sleep(DEFERENCE_SECONDS)  # torchrun ends this rank as soon as another exits
         print(f"bundlerec: {error}", file=sys.stderr)
         return 2
+    except Stopped as stop:
+        logging.getLogger("bundlerec").info("bundlerec: %s", stop)
+        return os.EX_TEMPFAIL
     except KeyboardInterrupt:
         print("bundlerec: interrupted", file=sys.stderr)
         return 130

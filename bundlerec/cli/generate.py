@@ -20,7 +20,7 @@ example:
 
 import bundlerec
 from bundlerec.cli.arguments import IDS, NUMBER, SWITCH, TEXT, WHOLE, Arguments, require
-from bundlerec.cli.printing import is_main, print_arrow
+from bundlerec.cli.printing import print_arrow
 
 
 def run(arguments: Arguments) -> None:
@@ -32,5 +32,5 @@ def run(arguments: Arguments) -> None:
         new_only=SWITCH,
     )
     require(settings, "run")
-    if is_main() and (table := bundlerec.generate(**settings)) is not None:
+    if (table := bundlerec.generate(**settings)) is not None:
         print_arrow(table)

@@ -14,11 +14,11 @@ example:
 
 import bundlerec
 from bundlerec.cli.arguments import IDS, TEXT, WHOLE, Arguments, require
-from bundlerec.cli.printing import is_main, print_arrow
+from bundlerec.cli.printing import print_arrow
 
 
 def run(arguments: Arguments) -> None:
     settings = arguments.only(run=TEXT, users=IDS, k=WHOLE, history=TEXT, out=TEXT, device=TEXT)
     require(settings, "run")
-    if is_main() and (table := bundlerec.recommend(**settings)) is not None:
+    if (table := bundlerec.recommend(**settings)) is not None:
         print_arrow(table)

@@ -12,6 +12,13 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
+def firsts(ordered: np.ndarray) -> np.ndarray:
+    """Which values of a sorted array differ from the one before."""
+    new = np.ones(len(ordered), bool)
+    np.not_equal(ordered[1:], ordered[:-1], out=new[1:])
+    return new
+
+
 @dataclass(frozen=True)
 class Csr:
     """Row `r` is the sorted set `indices[indptr[r]:indptr[r + 1]]`.
@@ -69,9 +76,19 @@ class Csr:
 
     def __matmul__(self, other: "Csr") -> "Csr":
         """What each row reaches in two steps."""
-        reached, compact = np.unique(self.indices, return_inverse=True)
-        first = Csr(self.indptr, compact, len(reached))
-        return Csr.from_scipy(first.to_scipy(bool) @ other[reached].to_scipy(bool))
+        # scipy's product clears a work array as long as the columns, however few the rows are.
+        reached = other[self.indices]
+        keys = np.repeat(np.arange(len(self)) << 32, np.diff(reached.indptr[self.indptr])) | reached.indices
+        keys.sort()
+        keys = keys[firsts(keys)]
+        return Csr(
+            np.searchsorted(keys, np.arange(len(self) + 1) << 32), keys.astype(np.int32), other.columns
+        )
+
+    def among(self, columns: np.ndarray) -> "Csr":
+        """Only these sorted columns, numbered by their place."""
+        places = np.searchsorted(columns, self.indices)
+        return Csr(self.indptr, places, len(columns)).keep(np.append(columns, -1)[places] == self.indices)
 
     @property
     def pairs(self) -> int:
@@ -113,6 +130,14 @@ class Csr:
         if not self.pairs:
             return count > 0
         return (count > 0) & (self.indices[self.indptr[rows] + count - 1] == columns)
+
+    def draw_member(self, rows: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+        """For numbers in [0, 1), an equally likely column of each row; -1 if it has none."""
+        lengths, drawn = self.lengths_of(rows), np.full(len(rows), -1)
+        drawn[lengths > 0] = self.indices[
+            (self.indptr[rows] + (uniform * lengths).astype(np.int64))[lengths > 0]
+        ]
+        return drawn
 
     def draw_non_member(self, rows: np.ndarray, uniform: np.ndarray) -> np.ndarray:
         """For numbers in [0, 1), an equally likely column that each row lacks; -1 if it lacks none."""

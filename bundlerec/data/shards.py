@@ -3,6 +3,7 @@
 import io
 import tarfile
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ BLOCKS_PER_SHARD = 1024
 MAX_BLOCK_RECORDS = 1024
 # An epoch shuffles whole blocks, so even a small data set needs many of them.
 MIN_BLOCKS = 128
+KEPT_BYTES = 2**24
 
 
 def select(records: Records, rows: np.ndarray | slice) -> Records:
@@ -74,6 +76,8 @@ class Shards:
         self._index = np.load(folder / f"{name}-index.npy")
         self.records: int = entry["records"]
         self.block_sizes: np.ndarray = self._index[:, 3]
+        # Small data has small blocks, which take longer to unpack than to train on.
+        self.read = cache(self._read) if self._index[:, 2].sum() <= KEPT_BYTES else self._read
 
     def empty(self) -> Records:
         nothing = np.zeros(0, np.int32)
@@ -87,7 +91,7 @@ class Shards:
             for name, width in self._columns.items()
         }
 
-    def read(self, block: int) -> Records:
+    def _read(self, block: int) -> Records:
         shard, offset, length, _ = self._index[block]
         file = _shard_file(self._folder, self._name, shard)
         try:

@@ -1,9 +1,10 @@
 """What is known about a shop: who has which bundles and items, and what the bundles hold."""
 
 import hashlib
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from bundlerec.data.csr import Csr
 from bundlerec.data.vocabulary import Vocabulary
 from bundlerec.storage import save_tensors
 
+T = TypeVar("T")
 KINDS = ("user", "bundle", "item")
 HELD_OUT = ("valid", "test")
 RELATIONS_FILE = "relations.safetensors"
@@ -52,6 +54,13 @@ class Relations:
     def never_bought(self) -> np.ndarray:
         """For each bundle, whether it has no buyer in training."""
         return self.bundle_user.lengths == 0
+
+    def remembered(self, build: Callable[..., T], *arguments: Hashable) -> T:
+        """`build(self, *arguments)`, made once, since every validation and every head asks for the same."""
+        made = self.__dict__.setdefault("_made", {})
+        if (build, arguments) not in made:
+            made[build, arguments] = build(self, *arguments)
+        return made[build, arguments]
 
     def has_history(self, users: np.ndarray) -> np.ndarray:
         return self.user_bundle.lengths_of(users) + self.user_item.lengths_of(users) > 0

@@ -1,14 +1,18 @@
 """An epoch as a sequence of global batches, of which each rank reads its own part."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TypeVar
 
 import numpy as np
 
 from bundlerec.data.csr import offsets_of
 from bundlerec.data.shards import Records, Shards, concatenate, select
 from bundlerec.randomness import generator
+
+T = TypeVar("T")
 
 
 def share_of(count: int, rank: int, ranks: int) -> range:
@@ -40,3 +44,12 @@ def batches(
             parts.append(select(read(order[place]), slice(position - starts[place], stop - starts[place])))
             position = starts[place + 1]
         yield Batch(concatenate(parts), size)
+
+
+def prefetched(values: Iterator[T]) -> Generator[T, None, None]:
+    """The same values, each made on another thread while the one before is in use."""
+    with ThreadPoolExecutor(1, "prefetch") as thread:
+        coming = thread.submit(next, values, None)
+        while (value := coming.result()) is not None:
+            coming = thread.submit(next, values, None)
+            yield value

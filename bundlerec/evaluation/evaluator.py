@@ -1,6 +1,7 @@
 """Mean metrics over the users who have a held-out bundle, with the users split over the ranks."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,15 @@ import torch
 from bundlerec.data.csr import Csr
 from bundlerec.data.leak import measure_leak
 from bundlerec.data.shop import Relations, Shop
-from bundlerec.data.stream import share_of
 from bundlerec.evaluation.metrics import DEPTH, METRICS, metrics_by_user
 from bundlerec.evaluation.topk import Ranker, chunks
 from bundlerec.models.rules import OverlapScorer, PopularityScorer
 from bundlerec.models.scoring import Query, Scorer
 from bundlerec.parallel.world import World
+from bundlerec.randomness import generator
+
+# Ranking costs users times bundles. This covers every published benchmark whole.
+TEST_USERS = 100_000
 
 
 def judge(answers: Csr, users: np.ndarray, ranked: np.ndarray) -> np.ndarray:
@@ -26,9 +30,21 @@ def judge(answers: Csr, users: np.ndarray, ranked: np.ndarray) -> np.ndarray:
 
 def users_of_rank(answers: Csr, world: World) -> np.ndarray:
     """This rank's share of the users who have an answer."""
-    users = np.flatnonzero(answers.lengths)
-    mine = share_of(len(users), world.rank, world.size)
-    return users[mine.start : mine.stop]
+    return world.share(np.flatnonzero(answers.lengths))
+
+
+def sample_of(answers: Csr, users: int | None) -> Csr:
+    """The answers of a fixed sample of the users. A larger sample holds a smaller one."""
+    everyone = np.flatnonzero(answers.lengths)
+    if users is None or len(everyone) <= users:
+        return answers
+    chosen = np.zeros(len(answers), bool)
+    chosen[generator("evaluated").permutation(everyone)[:users]] = True
+    return answers.keep(np.repeat(chosen, answers.lengths))
+
+
+def sampled(shop: Shop, users: int | None) -> Shop:
+    return replace(shop, held_out={split: sample_of(pairs, users) for split, pairs in shop.held_out.items()})
 
 
 class Evaluator:
@@ -87,6 +103,7 @@ def baselines(shop: Shop, world: World) -> dict[str, Any]:
 def report(scorer: Scorer, shop: Shop, world: World) -> dict[str, Any]:
     """A model's metrics, with what is needed to judge them."""
     return on_both_splits(scorer, shop, world) | {
+        "users": {split: int(np.count_nonzero(pairs.lengths)) for split, pairs in shop.held_out.items()},
         "baselines": baselines(shop, world),
         "leak": measure_leak(shop),
     }

@@ -101,8 +101,9 @@ class MixFitter:
         )
         return torch.from_numpy(found.x).float().view(2, -1)
 
-    def weights(self, without: str | None = None) -> Tensor:
+    def weights(self, without: str | None = None, unseen: bool = True) -> Tensor:
+        """Without `unseen`, the mix for known users stands in for theirs."""
         heads = self._mixture.heads.items()
-        seen = [name != without for name, _ in heads]
-        unseen = [name != without and head.serves_unseen_users for name, head in heads]
-        return torch.stack([self._fit(seen), self._fit(unseen)])
+        known = self._fit([name != without for name, _ in heads])
+        usable = [name != without and head.serves_unseen_users for name, head in heads]
+        return torch.stack([known, self._fit(usable) if unseen else known])

@@ -1,14 +1,16 @@
 """Normalised adjacency over two kinds of node: users first, then items or bundles."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
 import scipy.sparse as sp
-from torch import Tensor, nn
 
 from bundlerec.data.csr import Csr
 from bundlerec.data.shop import Relations
 from bundlerec.errors import UserError
+from bundlerec.graph.blocks import Graph, Hop
 from bundlerec.graph.operator import SparseOperator
 
 Normalisation = Literal["symmetric", "mean"]
@@ -39,69 +41,69 @@ def light_graph(relation: Csr) -> SparseOperator:
     return SparseOperator(scale @ edges @ scale)
 
 
-class Adjacency(nn.Module):
-    """The matrix `direct + left @ right.T`. The product is never formed: it is nearly dense."""
-
-    def __init__(self, direct: sp.sparray, factors: tuple[sp.sparray, sp.sparray] | None = None) -> None:
-        super().__init__()
-        self.direct = SparseOperator(direct)
-        self.factored = None
-        if factors is not None and factors[0].nnz:
-            self.factored = nn.Sequential(SparseOperator(factors[1].T), SparseOperator(factors[0]))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.direct(x) if self.factored is None else self.direct(x) + self.factored(x)
+def contents(relations: Relations, power: float = 1) -> Hop:
+    """`row_normalised(relations.bundle_item, power)`, to be read by rows."""
+    return Hop(relations.bundle_item, reciprocal(relations.bundle_item.lengths, power))
 
 
-def _adjacency(
-    edges: sp.sparray,
-    normalisation: Normalisation,
-    links: sp.sparray | None = None,
-    factor: sp.sparray | None = None,
-) -> Adjacency:
-    """Self-loops, `edges`, and a second kind of neighbour that is `links + factor @ factor.T`."""
-    nodes = edges.shape[0]
-    links = sp.csr_array((nodes, nodes)) if links is None else links
-    factor = sp.csr_array((nodes, 1)) if factor is None else factor
-    loops, degrees = sp.eye_array(nodes), edges.sum(1)
-    link_degrees = links.sum(1) + factor @ factor.sum(0)
+def _level(
+    forward: Csr, backward: Csr, normalisation: Normalisation, link_degrees: np.ndarray | float = 0.0
+) -> tuple[Graph, np.ndarray, np.ndarray]:
+    """Self-loops and edges; and the scales of the rows and the columns of a second kind of neighbour."""
+    users, nodes = len(forward), len(forward) + len(backward)
+    link_degrees = np.broadcast_to(link_degrees, len(backward))
     if normalisation == "symmetric":
-        scale = sp.diags_array(reciprocal(1 + degrees + link_degrees, 0.5))
-        return Adjacency(scale @ (loops + edges + links) @ scale, (scale @ factor, scale @ factor))
-    mean, link_mean = sp.diags_array(reciprocal(degrees)), sp.diags_array(reciprocal(link_degrees))
-    return Adjacency(loops + mean @ edges + link_mean @ links, (link_mean @ factor, factor))
+        rows = reciprocal(1 + np.concatenate([forward.lengths, backward.lengths + link_degrees]), 0.5)
+        columns, link_rows = rows, rows[users:]
+    else:
+        rows = reciprocal(np.concatenate([forward.lengths, backward.lengths]))
+        columns, link_rows = np.ones(nodes), reciprocal(link_degrees)
+    hops = (
+        Hop(forward, rows[:users], columns[users:], 0, users, nodes),
+        Hop(backward, rows[users:], columns[:users], users, 0, nodes),
+    )
+    return Graph(columns**2, hops), link_rows, columns[users:]
 
 
-def item_level(relations: Relations, normalisation: Normalisation) -> Adjacency:
-    return _adjacency(bipartite(relations.user_item), normalisation)
+def item_level(relations: Relations, normalisation: Normalisation) -> Graph:
+    return _level(relations.user_item, relations.item_user, normalisation)[0]
 
 
-def bundle_level(relations: Relations, normalisation: Normalisation, links: BundleLinks) -> Adjacency:
-    """Users and their bundles, and bundles linked to the other bundles with which they share items."""
-    edges = bipartite(relations.user_bundle)
-    if links == "none":
-        return _adjacency(edges, normalisation)
-
-    sharing = relations.item_bundle.lengths
-    # An item that only one bundle holds links nothing.
-    contents = row_normalised(relations.bundle_item, 0.5)[:, sharing > 1]
-    factor = sp.vstack([sp.csr_array((relations.users, contents.shape[1])), contents], format="csr")
-    if links == "weighted":
-        own_overlap = sp.diags_array(factor.multiply(factor).sum(1))
-        return _adjacency(edges, normalisation, -own_overlap, factor)
-
-    pairs = min(np.square(sharing, dtype=float).sum(), relations.bundles**2)
+def _overlapping(relations: Relations) -> Csr:
+    pairs = min(np.square(relations.item_bundle.lengths, dtype=float).sum(), relations.bundles**2)
     if pairs > MAX_EXPLICIT_PAIRS:
         raise UserError(
             f"model.bundle_links=unweighted stores every pair of overlapping bundles, up to {pairs:,.0f} "
             f"here, and the limit is {MAX_EXPLICIT_PAIRS:,}: use model.bundle_links=weighted"
         )
-    overlapping = (factor @ factor.T).sign()
-    return _adjacency(edges, normalisation, overlapping - sp.diags_array(overlapping.diagonal()))
+    linked = Csr.from_scipy(relations.bundle_item.to_scipy(bool) @ relations.item_bundle.to_scipy(bool))
+    return linked.keep(linked.indices != linked.row_ids())
 
 
-def users_and_pooled_bundles(relations: Relations) -> SparseOperator:
-    """From rows of users and items to rows of users and bundles, a bundle being the mean of its items."""
-    return SparseOperator(
-        sp.block_diag([sp.eye_array(relations.users), row_normalised(relations.bundle_item)])
+def bundle_level(relations: Relations, normalisation: Normalisation, links: BundleLinks) -> Graph:
+    """Users and their bundles, and bundles linked to the other bundles with which they share items."""
+    level, users = (
+        partial(_level, relations.user_bundle, relations.bundle_user, normalisation),
+        relations.users,
     )
+    if links == "none":
+        return level()[0]
+    if links == "unweighted":
+        linked = _overlapping(relations)
+        graph, rows, columns = level(linked.lengths)
+        return replace(graph, hops=(*graph.hops, Hop(linked, rows, columns, users, users, len(graph))))
+
+    # Cosine overlap is N Nᵀ less its diagonal. An item that only one bundle holds links nothing.
+    shared, unit = (relations.item_bundle.lengths > 1).astype(float), contents(relations, 0.5).row_scale
+    factor = row_normalised(relations.bundle_item, 0.5) @ sp.diags_array(shared)
+    own_overlap = factor.multiply(factor).sum(1)
+    graph, rows, columns = level(factor @ factor.sum(0) - own_overlap)
+    graph.loops[users:] -= rows * own_overlap * columns
+    left = Hop(relations.bundle_item, rows * unit, shared, first_row=users)
+    right = Hop(relations.item_bundle, shared, columns * unit, first_column=users, width=len(graph))
+    return replace(graph, links=(left, right))
+
+
+def passing_users(users: int, pool: sp.sparray) -> SparseOperator:
+    """From rows of users and items to rows of users and bundles."""
+    return SparseOperator(sp.block_diag([sp.eye_array(users), pool]))

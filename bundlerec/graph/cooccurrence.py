@@ -6,11 +6,14 @@ import numpy as np
 import scipy.sparse as sp
 
 from bundlerec.data.csr import Csr
-from bundlerec.randomness import uniform
+from bundlerec.data.shop import Relations
+from bundlerec.randomness import hashed, uniform
 
 # The graph grows with the square of a user's activity, so the most active are sampled down to about this.
 MAX_ITEMS_PER_USER = 256
 PATHS_PER_CHUNK = 2**22
+# With more paths from item to user to item than this, they are sampled and not counted.
+MAX_COUNTED_PATHS = 10**8
 
 
 def _strongest(counts: sp.csr_array, first_item: int, limit: int) -> Csr:
@@ -25,8 +28,22 @@ def _strongest(counts: sp.csr_array, first_item: int, limit: int) -> Csr:
     return Csr.from_scipy(block.keep(kept & others).to_scipy(bool))
 
 
-def cooccurrence(user_item: Csr, max_neighbours: int) -> Csr:
+def _walked(relations: Relations, items: np.ndarray, walks: int) -> Csr:
+    """Where random walks to a user and on to an item end. Items that share more users are likelier."""
+    origins = ends = np.repeat(items, walks)
+    keys = hashed("walks", items[:, None], np.arange(walks)).ravel()
+    for hop, relation in enumerate((relations.item_user, relations.user_item)):
+        ends = relation.draw_member(ends, uniform(keys, hop))
+    return Csr.from_padded(np.where(ends == origins, -1, ends).reshape(-1, walks), relations.items)
+
+
+def cooccurrence(relations: Relations, max_neighbours: int) -> Csr:
     """For each item, the `max_neighbours` other items that share the most users with it."""
+    user_item = relations.user_item
+    if np.square(user_item.lengths.clip(max=MAX_ITEMS_PER_USER)).sum() > MAX_COUNTED_PATHS:
+        parts = np.array_split(np.arange(relations.items), relations.items * max_neighbours // 2**20 + 1)
+        return Csr.stack([_walked(relations, items, max_neighbours) for items in parts])
+
     users = user_item.row_ids()
     chances = uniform("activity", users, user_item.indices) * user_item.lengths[users]
     by_user = user_item.keep(chances < MAX_ITEMS_PER_USER).to_scipy()

@@ -44,6 +44,11 @@ class CsrMatrix(nn.Module):
         )
 
 
+def product(matrix: sp.sparray, x: Tensor) -> Tensor:
+    """`matrix @ x` outside autograd. Of a memory-mapped `x` it reads only the rows named."""
+    return CsrMatrix(matrix).to(x.device)(x)
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, operator: "SparseOperator", kept: Tensor | None) -> Tensor:

@@ -3,9 +3,12 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import numpy as np
+import scipy.sparse as sp
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
@@ -13,11 +16,11 @@ from torch import Tensor, nn
 from bundlerec.data.csr import Csr
 from bundlerec.data.shards import Records
 from bundlerec.data.shop import Relations
+from bundlerec.graph.operator import SparseOperator
+from bundlerec.graph.sampling import renumbered
 from bundlerec.models.scoring import Scorer, VectorScorer
 from bundlerec.settings import Settings
 
-# Rows of a table by name and ids; None asks for every row.
-ReadRows = Callable[[str, Tensor | None], Tensor]
 Module = TypeVar("Module", bound=nn.Module)
 # Small data gets small batches, so that an epoch makes progress before validation judges it.
 MIN_STEPS_PER_EPOCH = 16
@@ -42,7 +45,9 @@ class LearnedConfig(ModelConfig):
     weight_decay: NonNegativeFloat = Field(0.0, description="L2 penalty on all weights, in the optimizer")
     dense_lr: PositiveFloat | None = Field(None, description="for the dense weights, if not lr")
     dense_weight_decay: NonNegativeFloat | None = Field(None, description="for them, if not weight_decay")
-    table_optimizer: Literal["adam", "adagrad"] = Field("adam", description="dense Adam or row-wise Adagrad")
+    table_optimizer: Literal["auto", "adam", "adagrad"] = Field(
+        "auto", description="dense Adam or row-wise Adagrad; auto: adagrad if the graph is sampled"
+    )
     adagrad_lr: PositiveFloat = Field(0.03, description="the tables' learning rate under row-wise Adagrad")
     batch_size: PositiveInt = Field(2048, description="records a step over all ranks; see min_steps")
     min_steps: PositiveInt = Field(
@@ -74,7 +79,7 @@ class Step:
 
 
 class Plan(NamedTuple):
-    rows: dict[str, np.ndarray | None]  # for each table, unique ids, or None for all rows
+    rows: dict[str, Any]  # for each table, unique ids, or None for all rows
     inputs: dict[str, Any]  # handed to `losses` through `as_tensors`
 
 
@@ -85,21 +90,71 @@ class Bags(NamedTuple):
     indices: Tensor
     rows: Tensor
 
-    def entries(self, first: int, last: int) -> tuple[Tensor, Tensor]:
-        """The rows, counted from `first`, and the columns of the entries in rows `first` to `last - 1`."""
-        span = slice(self.indptr[first], self.indptr[last])
-        return self.rows[span] - first, self.indices[span]
-
 
 def as_tensors(value: Any, device: torch.device) -> Any:
-    """Arrays as tensors and `Csr` as `Bags`, inside dictionaries and named tuples too."""
+    """Arrays as tensors, `Csr` as `Bags` and sparse matrices as operators, inside containers too."""
+    if value is None or isinstance(value, int):
+        return value
     if isinstance(value, dict):
         return {name: as_tensors(part, device) for name, part in value.items()}
+    if isinstance(value, list):
+        return [as_tensors(part, device) for part in value]
     if isinstance(value, Csr):
-        value = Bags(*(torch.from_numpy(a).long() for a in (value.indptr, value.indices, value.row_ids())))
+        value = Bags(value.indptr, value.indices.astype(np.int64), value.row_ids())  # type: ignore[arg-type]
     if isinstance(value, tuple):
         return type(value)(*(as_tensors(part, device) for part in value))
-    return torch.as_tensor(value, device=device)
+    if isinstance(value, sp.sparray):
+        value = SparseOperator(value)
+    if isinstance(value, nn.Module):
+        return value.to(device)
+    tensor = torch.as_tensor(value)
+    return tensor.to(device, torch.get_default_dtype() if tensor.is_floating_point() else None, True)
+
+
+def rows_at(values: Tensor, places: Tensor | None) -> Tensor:
+    """None stands for every row, as in a plan."""
+    return values if places is None else values.index_select(0, places)
+
+
+def merged(plans: Mapping[str, Plan]) -> Plan:
+    """One plan that fetches each row once. For each part: its `inputs`, and the `places` of its rows."""
+    rows: dict[str, np.ndarray | None] = {}
+    places: dict[str, dict[str, Any]] = {part: {} for part in plans}
+    for table in dict.fromkeys(table for plan in plans.values() for table in plan.rows):
+        wanted = {part: plan.rows[table] for part, plan in plans.items() if table in plan.rows}
+        if any(ids is None for ids in wanted.values()):
+            rows[table], found = None, wanted
+        elif len(wanted) == 1:
+            rows[table], found = next(iter(wanted.values())), dict.fromkeys(wanted)
+        else:
+            rows[table], found = renumbered(**wanted)
+        for part, ids in found.items():
+            places[part][table] = ids
+    return Plan(rows, {part: {"inputs": plan.inputs, "places": places[part]} for part, plan in plans.items()})
+
+
+class Store:
+    """Where `export` reads the tables and keeps what it derives. This one holds everything in memory.
+
+    For a sampled model it is a `parallel.store.FileStore`, and what it returns is memory-mapped.
+    """
+
+    def __init__(self, read: Callable[[str], Tensor], users: np.ndarray | None = None) -> None:
+        self.table = cache(read)
+        self.files: dict[Tensor, Path] = {}  # of the matrices that are memory-mapped
+        self.users = users  # the only users who will be scored, if not all
+
+    def rows(
+        self, count: int, compute: Callable[[np.ndarray], Tensor], only: np.ndarray | None = None
+    ) -> Tensor:
+        """A matrix whose rows `compute` gives for any sorted ids. Those outside `only` may be left zero."""
+        return compute(np.arange(count))
+
+    def reading(self, read: Callable[[str], Tensor]) -> "Store":
+        """The same store, with other tables."""
+        other = copy.copy(self)
+        other.table = cache(read)
+        return other
 
 
 class Loss(NamedTuple):
@@ -136,6 +191,7 @@ class Model(nn.Module):
 
     Config: ClassVar[type[ModelConfig]] = ModelConfig
     stream: ClassVar[Literal["pairs", "users"]] = "pairs"
+    sampled = False  # whether its plans name only some rows, so that no rank needs a whole table
 
     def __init__(self, config: ModelConfig, relations: Relations) -> None:
         super().__init__()
@@ -156,7 +212,7 @@ class Model(nn.Module):
         """The named terms of the loss, already weighted."""
         raise NotImplementedError
 
-    def export(self, read: ReadRows) -> dict[str, Tensor]:
+    def export(self, store: Store) -> dict[str, Tensor]:
         """The tensors that `scorer` needs. They are what a saved model holds."""
         return {}
 

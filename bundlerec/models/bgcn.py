@@ -1,65 +1,43 @@
 """BGCN (Chang et al., SIGIR 2020). Equation numbers are the paper's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pydantic import Field, PositiveInt
-from torch import Tensor, nn
+from pydantic import Field
+from torch import Tensor
 
+from bundlerec.data.shards import Records
 from bundlerec.data.shop import Relations
 from bundlerec.graph import adjacency
-from bundlerec.graph.adjacency import Adjacency, BundleLinks, Normalisation
-from bundlerec.models.base import Step, default
-from bundlerec.models.layers import Dropout, unit_rows
+from bundlerec.graph.adjacency import BundleLinks, Normalisation, passing_users
+from bundlerec.graph.operator import product
+from bundlerec.graph.sampling import renumbered
+from bundlerec.models.base import Loss, Plan, Step, Store, default, rows_at
+from bundlerec.models.bgcn_level import Level, LevelSettings
+from bundlerec.models.layers import NEVER, log_sum_exp, unit_rows, widened
 from bundlerec.models.negatives import HardNegatives, draw_negatives
 from bundlerec.models.pairs import PairConfig, PairModel, PairSettings
+from bundlerec.models.scale import GraphChoice, SamplingSettings
 
 
-class BgcnSettings(PairSettings):
-    layers: PositiveInt = Field(1, le=8, description="rounds of propagation at each level")
+class BgcnSettings(LevelSettings, PairSettings, SamplingSettings):
     levels: Literal["both", "item", "bundle"] = Field("both", description="which levels propagate")
     bundle_links: BundleLinks = Field("weighted", description="messages between bundles that share items")
     normalisation: Normalisation = Field("symmetric", description="of the graph; the paper prints mean")
-    carry: bool = Field(True, description="a layer passes its input on beside its output")
-    unit_length: bool = Field(True, description="layer outputs and pooled bundles are scaled to unit length")
-    message_dropout: float = Field(0.2, ge=0, lt=1, description="share of a layer's outputs dropped")
-    node_dropout: float = Field(0.0, ge=0, lt=1, description="share of nodes that send no message")
     loss: Literal["softmax", "bpr"] = default(PairSettings, "loss", "softmax")
     temperature: float = default(PairSettings, "temperature", 1.3)
     negatives: int = default(PairSettings, "negatives", 32)
+    fanout: int | None = default(SamplingSettings, "fanout", 10)
 
 
-class BgcnConfig(BgcnSettings, PairConfig):
+class BgcnConfig(BgcnSettings, GraphChoice, PairConfig):
     hard_negatives: HardNegatives = Field("both", description="the second phase's sampler; none skips it")
     hard_share: float = Field(0.1, ge=0, le=1, description="share of that phase's negatives that are hard")
     weight_decay: float = default(PairConfig, "weight_decay", 3e-5)
-
-
-class Level(nn.Module):
-    """The propagation of (2) or of (3). They differ only in their graph."""
-
-    def __init__(self, name: str, graph: Adjacency, config: BgcnConfig) -> None:
-        super().__init__()
-        self.name, self.graph, self.config = name, graph, config
-        widths = [config.dim * (depth + 1 if config.carry else 1) for depth in range(config.layers)]
-        self.layers: Any = nn.ModuleList(nn.Linear(width, config.dim) for width in widths)
-        self.message_dropout = Dropout(config.message_dropout)
-        self.node_dropout = Dropout(config.node_dropout)
-
-    def forward(self, x: Tensor, step: Step | None) -> list[Tensor]:
-        """Every node's vector after 0, 1, ... layers."""
-        outputs = [x]
-        for depth, layer in enumerate(self.layers):
-            senders = self.node_dropout(x, step, f"{self.name} nodes", whole_rows=True)
-            # Transforming before aggregating is the same product, on narrower rows.
-            hidden = F.leaky_relu_(self.graph(F.linear(senders, layer.weight)).add_(layer.bias))
-            x = torch.cat([hidden, x], 1) if self.config.carry else hidden
-            x = self.message_dropout(x, step, f"{self.name} {depth}")
-            outputs.append(unit_rows(x) if self.config.unit_length else x)
-        return outputs
 
 
 class Bgcn(PairModel):
@@ -68,29 +46,114 @@ class Bgcn(PairModel):
     def __init__(self, config: BgcnConfig, relations: Relations) -> None:
         others = {"both": ("items", "bundles"), "item": ("items",), "bundle": ("bundles",)}[config.levels]
         super().__init__(config, relations, ("users", *others))
-        self.phases = ["uniform"] if config.hard_negatives == "none" else ["uniform", "hard"]
+        self.sampled = sampled = config.is_sampled(relations)
+        # On a sampled graph each negative brings its neighbourhood, so a batch shares one set of them.
+        shared = sampled and config.bundle_samples and config.loss == "softmax" and not config.l2
+        self.sampler = config.bundle_sampler(relations) if shared else None
+        self.phases = ["uniform"] if shared or config.hard_negatives == "none" else ["uniform", "hard"]
+        self.levels: dict[str, Level] = {}
         if "items" in self.tables:
-            self.item_level = Level("item", adjacency.item_level(relations, config.normalisation), config)
-            self.pool = adjacency.users_and_pooled_bundles(relations)
+            graph = adjacency.item_level(relations, config.normalisation)
+            self.levels["items"] = self.item_level = Level("item", graph, config, config.dim, sampled)
+            self.contents = adjacency.contents(relations)
+            if not sampled:
+                self.pool = passing_users(relations.users, self.contents.rows(np.arange(relations.bundles)))
         if "bundles" in self.tables:
             graph = adjacency.bundle_level(relations, config.normalisation, config.bundle_links)
-            self.bundle_level = Level("bundle", graph, config)
+            self.levels["bundles"] = self.bundle_level = Level("bundle", graph, config, config.dim, sampled)
 
-    def vectors(self, rows: Mapping[str, Tensor], step: Step | None = None) -> tuple[Tensor, Tensor]:
-        """(4) for all users and bundles, with the levels side by side so that (5) is one inner product."""
-        counts = [self.relations.users, self.relations.bundles]
+    def vectors(
+        self, rows: Mapping[str, Tensor], step: Step | None = None, scope: Mapping[str, Any] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """(4) for the users and bundles of `scope`, or all. Side by side, the levels make (5) one product."""
         users: list[Tensor] = []
-        bundles: list[Tensor] = []
-        if "items" in self.tables:
-            layers = self.item_level(torch.cat([rows["users"], rows["items"]]), step)
-            own, pooled = torch.cat([self.pool(layer) for layer in layers], 1).split(counts)
-            users.append(own)
-            bundles.append(unit_rows(pooled) if self.config.unit_length else pooled)
-        if "bundles" in self.tables:
-            for layer in self.bundle_level(torch.cat([rows["users"], rows["bundles"]]), step):
-                for side, part in zip((users, bundles), layer.split(counts), strict=True):
-                    side.append(part)
-        return torch.cat(users, 1), torch.cat(bundles, 1)
+        bundles: list[Sequence[Tensor]] = []
+        count = scope["user_count"] if scope else self.relations.users
+        for table, level in self.levels.items():
+            x = torch.cat([rows_at(rows["users"], scope["users"][table] if scope else None), rows[table]])
+            layers = level(x, step, scope[table] if scope else None)
+            if table == "items":
+                layers = [(scope["pool"] if scope else self.pool)(layer) for layer in layers]
+            own, others = zip(*(layer.split([count, len(layer) - count]) for layer in layers), strict=True)
+            users += own
+            bundles.append(others)
+        return torch.cat(users, 1), self._joined(bundles)
+
+    def _joined(self, by_level: Sequence[Sequence[Tensor]]) -> Tensor:
+        parts: list[Tensor] = []
+        for table, layers in zip(self.levels, by_level, strict=True):
+            rescaled = table == "items" and self.config.unit_length
+            parts += [unit_rows(torch.cat([*layers], 1))] if rescaled else layers
+        return torch.cat(parts, 1)
+
+    def plan(self, records: Records, step: Step) -> Plan:
+        if not self.sampled:
+            return super().plan(records, step)
+        if self.sampler is None:
+            inputs = super().plan(records, step).inputs
+            bundles, places = renumbered(bundles=inputs["bundles"])
+        else:
+            drawn, log_counts = self.sampler.draw(step)
+            # Together they weigh as much as `negatives` uniform ones, so the loss keeps its meaning.
+            inputs = {
+                "log_weights": log_counts + np.log(self.config.negatives / self.relations.bundles),
+                "had": self.relations.user_bundle[records["user"]].among(drawn),
+            }
+            bundles, places = renumbered(positives=records["bundle"], negatives=drawn)
+        users, user_places = renumbered(users=records["user"])
+        rows, scope = self._neighbourhood(users, bundles, step)
+        return Plan(rows, inputs | places | user_places | {"scope": scope})
+
+    def _neighbourhood(
+        self, users: np.ndarray, bundles: np.ndarray, step: Step
+    ) -> tuple[Any, dict[str, Any]]:
+        """The rows of each table that the vectors of these users and bundles need, and how."""
+        first, rows, senders = self.relations.users, {}, {}
+        scope: dict[str, Any] = {"user_count": len(users)}
+        for table, level in self.levels.items():
+            others = bundles
+            if table == "items":
+                others, pool = renumbered(
+                    pool=self.contents.rows(bundles, self.config.fanout_at(step, "pool"))
+                )
+                scope["pool"] = passing_users(len(users), pool["pool"])
+            nodes, scope[table] = level.graph.blocks(
+                np.concatenate([users, first + others]),
+                self.config.layers,
+                self.config.fanout_at(step, table),
+            )
+            senders[table], rows[table] = nodes[nodes < first], nodes[nodes >= first] - first
+        rows["users"], scope["users"] = renumbered(**senders)
+        return rows, scope
+
+    def losses(self, rows: Mapping[str, Tensor], inputs: Mapping[str, Any], step: Step) -> dict[str, Loss]:
+        users, bundles = self.vectors(rows, step, inputs.get("scope"))
+        if self.sampler is None:
+            return self.ranking_losses(users, bundles, inputs)
+        users = users.index_select(0, inputs["users"]) / self.config.temperature
+        positives, negatives = (bundles.index_select(0, inputs[side]) for side in ("positives", "negatives"))
+        others = widened(torch.addmm(inputs["log_weights"], users, negatives.T))
+        others[inputs["had"].rows, inputs["had"].indices] = NEVER
+        margins = log_sum_exp(others)[:, 0] - (users * positives).sum(1)
+        return {"softmax": Loss(F.softplus(margins).sum(), len(users))}
+
+    def export(self, store: Store) -> dict[str, Tensor]:
+        if not self.sampled:
+            return super().export(store)
+        first = self.relations.users
+        outputs = {table: level.exactly(store, table) for table, level in self.levels.items()}
+        by_level: list[Any] = [partial(_shifted, compute, first) for compute in outputs.values()]
+        if "items" in outputs:
+            items = store.rows(self.relations.items, partial(_shifted, outputs["items"], first))
+            by_level[0] = lambda ids: product(self.contents.rows(ids), items)
+        return {
+            "users": store.rows(
+                first, lambda ids: torch.cat([of(ids) for of in outputs.values()], 1), store.users
+            ),
+            "bundles": store.rows(
+                self.relations.bundles, lambda ids: self._joined([[of(ids)] for of in by_level])
+            ),
+        }
 
     def draw(self, users: np.ndarray, positives: np.ndarray, step: Step) -> np.ndarray:
         config = self.config
@@ -98,3 +161,7 @@ class Bgcn(PairModel):
         return draw_negatives(
             self.relations, users, positives, config.negatives, step, hard, config.hard_share
         )
+
+
+def _shifted(compute: Any, first: int, ids: np.ndarray) -> Tensor:
+    return compute(first + ids)

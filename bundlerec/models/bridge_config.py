@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
+from bundlerec.data.shop import Relations
 from bundlerec.models.candidates import SoftmaxSettings
 from bundlerec.models.generator import GeneratorSettings
 from bundlerec.models.history import HistoryConfig
@@ -48,4 +49,9 @@ class BridgeConfig(BridgeSettings, HistoryConfig):
                 "model.retrieval=learned needs model.generator=true and a model.hide_share above 0; "
                 "set model.retrieval=similarity"
             )
+        if self.retrieval == "similarity" and self.graph == "sampled":
+            raise ValueError("model.retrieval=similarity needs the whole graph: set model.graph=whole")
         return self
+
+    def is_sampled(self, relations: Relations) -> bool:
+        return self.retrieval == "learned" and super().is_sampled(relations)

@@ -14,12 +14,12 @@ from bundlerec.models.candidates import log_prior
 from bundlerec.models.generator import Generator, Memory
 from bundlerec.models.history import sample_rows
 from bundlerec.models.layers import constant
-from bundlerec.models.pooling import Catalogue, History
+from bundlerec.models.pooling import Catalogue, CatalogueUse, History
 from bundlerec.models.scoring import Query
 
 
 class Network(nn.Module):
-    def __init__(self, config: BridgeConfig, relations: Relations) -> None:
+    def __init__(self, config: BridgeConfig, relations: Relations, use: CatalogueUse) -> None:
         super().__init__()
         self.config, self.relations = config, relations
         self.generator = Generator(
@@ -27,7 +27,7 @@ class Network(nn.Module):
         )
         self.catalogue: Any = None
         if config.generator and (config.summary or config.retrieval == "learned"):
-            self.catalogue = Catalogue(relations, config)
+            self.catalogue = Catalogue(relations, config, use)
         drawn = relations.bundle_user.lengths @ row_normalised(relations.bundle_item)
         self.prior = constant(log_prior(drawn if config.item_prior else np.ones(relations.items)))
         self.usual_size = float(np.clip(relations.bundle_item.lengths.mean(), 1, config.max_size))
@@ -38,13 +38,10 @@ class Network(nn.Module):
         context = sample_rows(history, self.config.context, keys, "context")
         return {"context": context, "history": History(query.items, query.bundles)}, history.lengths
 
-    def bundle_vectors(self, rows: Mapping[str, Tensor], step: Step | None = None) -> Any:
-        return self.catalogue.bundles(rows, step) if self.catalogue else None
-
     def encode(
         self,
         items: Tensor,
-        bundles: Tensor,
+        bundles: Tensor | None,
         context: Tensor,
         inputs: Mapping[str, Any],
         step: Step | None = None,

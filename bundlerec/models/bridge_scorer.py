@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -31,17 +30,16 @@ class BridgeScorer(Scorer):
     def __init__(self, config: BridgeConfig, relations: Relations, tensors: Mapping[str, Tensor]) -> None:
         self.config, self._relations = config, relations
         self.generates = config.generator
-        self._items, self._unit_items = tensors["items"], tensors["unit_items"]
-        self._network = restored(lambda: Network(config, relations), tensors, "network")
-        self._bundles = self._network.bundle_vectors(tensors)
+        self._items, self._tensors = tensors["items"], tensors
+        self._network = restored(lambda: Network(config, relations, "scoring"), tensors, "network")
+        catalogue = self._network.catalogue
+        self._bundles = catalogue.with_new_bundles(self._items, tensors["bundles"]) if catalogue else None
         self.decoder = Decoder(self._network.generator, self._items, self._network.prior)
 
-    def _encode(self, query: Query) -> tuple[Memory, dict[str, Any]]:
+    def _encode(self, query: Query) -> Memory:
         # Every history is sampled with the same key, so the result does not depend on whose it is.
         inputs = as_tensors(self._network.read(query, np.zeros_like(query.users))[0], self._items.device)
-        return self._network.encode(
-            self._items, self._bundles, self._items[inputs["context"]], inputs
-        ), inputs
+        return self._network.encode(self._items, self._bundles, self._items[inputs["context"]], inputs)
 
     def compose(self, query: Query, wishes: Wishes, keys: np.ndarray) -> np.ndarray:
         if not self.config.generator:
@@ -50,26 +48,27 @@ class BridgeScorer(Scorer):
         parts = []
         for start in range(0, len(keys), size):
             rows = slice(start, start + size)
-            memory, inputs = self._encode(query[rows])
+            part = query[rows]
+            memory = self._encode(part)
             guided = wishes.guidance and self.config.retrieval == "learned"
-            guide = self._expected_items(memory, inputs) if guided else None
+            guide = self._expected_items(memory, part) if guided else None
             parts.append(
                 self.decoder.search(memory, replace(wishes, banned=wishes.banned[rows]), keys[rows], guide)
             )
         return np.concatenate(parts)
 
-    def _learned_scores(self, memory: Memory, inputs: Mapping[str, Any]) -> Tensor:
+    def _learned_scores(self, memory: Memory, query: Query) -> Tensor:
         first = self._network.generator.decode(memory.states[:, :0], memory)
-        return self._network.catalogue.scores(unit_rows(first.query[:, 0]), self._bundles, inputs["history"])
+        return self._network.catalogue.scores(unit_rows(first.query[:, 0]), self._bundles, query)
 
     @cached_property
     def _holders(self) -> CsrMatrix:
         return CsrMatrix(self._relations.item_bundle.to_scipy()).to(self._items.device)
 
-    def _expected_items(self, memory: Memory, inputs: Mapping[str, Any]) -> Tensor:
+    def _expected_items(self, memory: Memory, query: Query) -> Tensor:
         """The log of the chance that an item is in the user's next bundle, by the ranking's own scores."""
-        scores = self._learned_scores(memory, inputs)
-        scores[inputs["history"].bundles.rows, inputs["history"].bundles.indices] = NEVER
+        scores = self._learned_scores(memory, query)
+        scores[query.bundles.row_ids(), query.bundles.indices] = NEVER
         # The floor keeps items that no bundle holds yet within the decoder's reach.
         return self._holders(scores.softmax(1).T).T.add(0.1 / len(self._items)).log_().contiguous()
 
@@ -84,14 +83,16 @@ class BridgeScorer(Scorer):
             return history
         anchors, places = np.unique(history.indices, return_inverse=True)
         ids = torch.as_tensor(anchors, device=self._items.device)
-        clusters = nearest_items(self._unit_items, ids, round(self._network.usual_size)).cpu().numpy()
+        clusters = (
+            nearest_items(self._tensors["unit_items"], ids, round(self._network.usual_size)).cpu().numpy()
+        )
         return Csr(history.indptr, places, len(anchors)) @ Csr.from_padded(clusters, count)
 
     @cached_property
     def _similarity(self) -> Similarity:
-        return Similarity(self._relations, self._unit_items, self.config.alpha)
+        return Similarity(self._relations, self._tensors["unit_items"], self.config.alpha)
 
     def scores(self, query: Query) -> Tensor:
         if self.config.retrieval == "similarity":
             return self._similarity(self.pseudo_bundles(query))
-        return self._learned_scores(*self._encode(query))
+        return self._learned_scores(self._encode(query), query)

@@ -1,4 +1,4 @@
-"""The items of a step's softmax: all of a small catalogue, or a sample of a large one."""
+"""The items or bundles of a step's softmax: all of a small catalogue, or a sample of a large one."""
 
 import logging
 from typing import Any, Literal, NamedTuple
@@ -21,9 +21,13 @@ class SoftmaxSettings(Settings):
     )
     softmax_samples: PositiveInt = Field(512, description="items drawn for a sampled softmax")
 
+    def item_sampler(self, prior: np.ndarray) -> "CandidateSampler":
+        sampled = self.softmax == "sampled" or (self.softmax == "auto" and len(prior) > SAMPLED_ABOVE)
+        return CandidateSampler("items", prior, self.softmax_samples if sampled else None)
+
 
 class Candidates(NamedTuple):
-    """Sorted items that stand for the catalogue, and the log of how many times each counts."""
+    """Sorted ids that stand for the catalogue, and the log of how many times each counts."""
 
     ids: Any
     log_counts: Any
@@ -36,19 +40,20 @@ def log_prior(counts: np.ndarray) -> np.ndarray:
 
 
 class CandidateSampler:
-    """Draws items by their prior Q. Weighting each by 1 / Q makes the sum of exponentials unbiased."""
+    """Draws ids by their prior Q. Weighting each by 1 / Q makes the sum of exponentials unbiased."""
 
-    def __init__(self, prior: np.ndarray, settings: SoftmaxSettings) -> None:
-        self._prior, self._cumulative = prior, np.exp(prior).cumsum()
-        sampled = settings.softmax == "sampled" or (settings.softmax == "auto" and len(prior) > SAMPLED_ABOVE)
-        self._samples = settings.softmax_samples if sampled else 0
-        log.info("the softmax over items is %s", f"sampled, {self._samples} a step" if sampled else "full")
+    def __init__(self, kind: str, prior: np.ndarray, samples: int | None) -> None:
+        self._kind, self._prior, self._samples = kind, prior, samples
+        self._cumulative = np.exp(prior).cumsum()
+        log.info("the softmax over %s is %s", kind, f"sampled, {samples} a step" if samples else "full")
 
     def draw(self, step: Step) -> Candidates:
         if not (samples := self._samples):
             return Candidates(np.arange(len(self._prior)), np.zeros(len(self._prior), np.float32))
         # One draw from each of as many equal slices of the distribution, which lowers the variance.
-        chances = (np.arange(samples) + generator(step.seed, step.number, "items").random(samples)) / samples
+        chances = (
+            np.arange(samples) + generator(step.seed, step.number, self._kind).random(samples)
+        ) / samples
         ids, times = np.unique(
             np.searchsorted(self._cumulative, chances * self._cumulative[-1]), return_counts=True
         )

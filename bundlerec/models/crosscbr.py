@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bundlerec.data.shards import Records
 from bundlerec.data.shop import Relations
-from bundlerec.graph.adjacency import light_graph, users_and_pooled_bundles
+from bundlerec.graph.adjacency import light_graph, passing_users, row_normalised
 from bundlerec.graph.operator import SparseOperator
 from bundlerec.models.base import Loss, Plan, Step, default
 from bundlerec.models.layers import Dropout, log_sum_exp, unit_rows
@@ -38,7 +38,7 @@ class CrossCbr(PairModel):
             light_graph(relations.user_item),
             light_graph(relations.user_bundle),
         )
-        self.pool = users_and_pooled_bundles(relations)
+        self.pool = passing_users(relations.users, row_normalised(relations.bundle_item))
         self.dropout = Dropout(config.edge_dropout)
 
     def _kept(self, graph: SparseOperator, step: Step | None, site: str) -> Tensor | None:

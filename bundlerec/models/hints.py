@@ -10,8 +10,7 @@ from torch import Tensor
 
 from bundlerec.data.shop import Relations
 from bundlerec.graph.adjacency import reciprocal, row_normalised
-from bundlerec.models.base import as_tensors
-from bundlerec.models.pooling import History, Overlap
+from bundlerec.models.overlap import catalogue_shares
 from bundlerec.models.scoring import Query
 
 HINTS = (
@@ -42,7 +41,8 @@ class Hints:
         buyers, contents = relations.item_user.lengths, relations.bundle_item
         rarity = sp.diags_array(OVERLAP_SCALE * reciprocal(buyers.clip(min=1), 0.5))
         self._rare_holders = (rarity @ row_normalised(contents, 0.5).T).tocsr().astype(np.float32)
-        self._overlap = Overlap(relations)
+        self._relations = relations
+        self._root_sizes = torch.from_numpy(OVERLAP_SCALE * np.sqrt(contents.lengths)).float()
         fixed = [
             np.log1p(contents.lengths),
             row_normalised(contents) @ np.log1p(buyers),
@@ -55,11 +55,6 @@ class Hints:
     def __call__(self, query: Query, device: torch.device) -> list[Tensor]:
         """A matrix of users by bundles for each of `HINTS`."""
         rare = torch.from_numpy((query.items.to_scipy() @ self._rare_holders).toarray()).to(device)
-        cosine = self._overlap.to(device).features(as_tensors(History(query.items, query.bundles), device))[
-            -1
-        ]
-        return [
-            rare,
-            cosine.mul_(OVERLAP_SCALE),
-            *(row.expand_as(rare) for row in self._of_bundles.to(device)),
-        ]
+        share, counts = catalogue_shares(query, self._relations, device)
+        cosine = (share * self._root_sizes.to(device)).mul_(counts.clamp(min=1).rsqrt())
+        return [rare, cosine, *(row.expand_as(rare) for row in self._of_bundles.to(device))]

@@ -8,11 +8,12 @@ from bundlerec.data.csr import Csr
 from bundlerec.data.shards import Records
 from bundlerec.data.shop import Relations
 from bundlerec.models.base import LearnedConfig, Step, default
+from bundlerec.models.scale import GraphChoice
 from bundlerec.models.scoring import Query
 from bundlerec.randomness import Key, hashed, uniform
 
 
-class HistoryConfig(LearnedConfig):
+class HistoryConfig(GraphChoice, LearnedConfig):
     """How the models that learn from hidden histories are optimised. A batch is of users."""
 
     dense_lr: float | None = default(LearnedConfig, "dense_lr", 3e-4)

@@ -5,12 +5,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
+import torch
 from pydantic import Field, NonNegativeFloat, model_validator
 from torch import Tensor, nn
 
 from bundlerec.data.shards import Records
 from bundlerec.data.shop import Relations
-from bundlerec.models.base import LearnedConfig, Loss, Model, Plan, ReadRows, Step, default, inside, under
+from bundlerec.models.base import Loss, Model, Plan, Step, Store, default, inside, merged, rows_at, under
 from bundlerec.models.bgcn import Bgcn, BgcnSettings
 from bundlerec.models.bridge import Bridge
 from bundlerec.models.bridge_config import BridgeSettings
@@ -40,8 +41,9 @@ class JointConfig(HistoryConfig):
     weight_decay: float = default(HistoryConfig, "weight_decay", 2e-4)
     patience: int = default(HistoryConfig, "patience", 6)
 
-    def head(self, name: str) -> LearnedConfig:
-        return HEADS[name].Config.checked({"name": name, "dim": self.dim, **dict(getattr(self, name))})
+    def head(self, name: str) -> Any:
+        shared = {"name": name, "dim": self.dim, "graph": self.graph}
+        return HEADS[name].Config.checked(shared | dict(getattr(self, name)))
 
     @model_validator(mode="after")
     def _heads_are_valid(self) -> "JointConfig":
@@ -58,10 +60,15 @@ class Joint(Model):
     def __init__(self, config: JointConfig, relations: Relations) -> None:
         super().__init__(config, relations)
         self.config, self.phases = config, ["training"]
+        if not all(config.head(name).is_sampled(relations) for name in config.heads):
+            config = config.model_copy(update={"graph": "whole"})
         self.heads = nn.ModuleDict({name: HEADS[name](config.head(name), relations) for name in config.heads})
+        self.sampled = all(head.sampled for head in self.heads.values())
         # Each head reads `dim` columns of the item and bundle tables, starting further right than the last.
         stride = round(config.dim * config.own_columns)
-        self._first_columns = {name: place * stride for place, name in enumerate(self.heads)}
+        self._columns = {
+            name: slice(n * stride, n * stride + config.dim) for n, name in enumerate(self.heads)
+        }
         width = config.dim + (len(self.heads) - 1) * stride
         for head in self.heads.values():
             for name, spec in head.tables.items():
@@ -78,29 +85,36 @@ class Joint(Model):
             "users": records,
             "pairs": {"user": records["user"][bundles.row_ids()], "bundle": bundles.indices},
         }
-        inputs = {name: head.plan(streams[head.stream], step).inputs for name, head in self.heads.items()}
-        return Plan(dict.fromkeys(self.tables), inputs)
-
-    def _rows_for(self, head: str, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        columns = slice(self._first_columns[head], self._first_columns[head] + self.config.dim)
-        return {
-            name: rows[name][:, columns].contiguous() if name in SHARED_TABLES else rows[name]
-            for name in self.heads[head].tables
-        }
+        return merged({name: head.plan(streams[head.stream], step) for name, head in self.heads.items()})
 
     def losses(self, rows: Mapping[str, Tensor], inputs: Mapping[str, Any], step: Step) -> dict[str, Loss]:
+        by_head: dict[str, dict[str, Tensor]] = {name: {} for name in self.heads}
+        for table in rows:
+            readers = {
+                name: part["places"][table] for name, part in inputs.items() if table in part["places"]
+            }
+            windows = [(places, self._columns_of(name, table)) for name, places in readers.items()]
+            for name, window in zip(readers, _Windows.apply(rows[table], windows), strict=True):
+                by_head[name][table] = window
         return {
             f"{name}/{term}": loss.times(self.config.bgcn_weight if name == "bgcn" else 1)
             for name, head in self.heads.items()
-            for term, loss in head.losses(self._rows_for(name, rows), inputs[name], step).items()
+            for term, loss in head.losses(by_head[name], inputs[name]["inputs"], step).items()
         }
 
-    def export(self, read: ReadRows) -> dict[str, Tensor]:
-        rows = {name: read(name, None) for name in self.tables}
+    def _columns_of(self, head: str, table: str) -> slice:
+        return self._columns[head] if table in SHARED_TABLES else slice(None)
+
+    def _read(self, store: Store, head: str, name: str) -> Tensor:
+        table = store.table(name)
+        if name not in SHARED_TABLES:
+            return table
+        return store.rows(len(table), lambda ids: table[:, self._columns[head]][ids])
+
+    def export(self, store: Store) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
         for name, head in self.heads.items():
-            exported = head.export(partial(_take, self._rows_for(name, rows)))
-            tensors |= under(name, {key: tensor.clone() for key, tensor in exported.items()})
+            tensors |= under(name, head.export(store.reading(partial(self._read, store, name))))
         return tensors
 
     @classmethod
@@ -112,5 +126,17 @@ class Joint(Model):
         return Mixture(heads, relations, tensors.get(MIX))
 
 
-def _take(rows: Mapping[str, Tensor], name: str, ids: Tensor | None) -> Tensor:
-    return rows[name] if ids is None else rows[name][ids]
+class _Windows(torch.autograd.Function):
+    """Each head's rows and columns of a table. Slicing would write a whole gradient for each head."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, windows: list[tuple[Tensor | None, slice]]) -> tuple[Tensor, ...]:
+        ctx.windows, ctx.shape = windows, table.shape
+        return tuple(rows_at(table[:, columns], places).contiguous() for places, columns in windows)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        total = gradients[0].new_zeros(ctx.shape)
+        for (places, columns), gradient in zip(ctx.windows, gradients, strict=True):
+            total[slice(None) if places is None else places, columns] += gradient  # places are unique
+        return total, None

@@ -20,6 +20,11 @@ def constant(values: np.ndarray) -> Tensor:
     return nn.Buffer(torch.tensor(values, dtype=torch.get_default_dtype()), persistent=False)
 
 
+def widened(logits: Tensor) -> Tensor:
+    """Under bf16 the products are narrow, and the softmax and the sums of a loss must not be."""
+    return logits.to(torch.get_default_dtype())
+
+
 class Dropout(nn.Module):
     """Dropout whose masks are windows, at random offsets, on one long random mask.
 
@@ -36,11 +41,18 @@ class Dropout(nn.Module):
         self._pool_key: tuple[Any, ...] = ()
 
     def mask(self, like: Tensor, shape: tuple[int, ...], step: Step, site: str) -> Tensor:
-        size, key = int(np.prod(shape)), (step.seed, like.device, like.dtype)
+        size, key = int(np.prod(shape)), (step.seed, like.device)
         if len(self._pool) < size + self.OFFSETS or self._pool_key != key:
-            # A longer pool starts with the shorter one, so growing it changes no mask.
-            kept = generator(step.seed, "dropout").random(size + self.OFFSETS, np.float32) >= self.rate
-            self._pool, self._pool_key = torch.from_numpy(kept).to(like).div_(1 - self.rate), key
+            # A longer pool starts with the shorter one, so growing it, with room to spare, changes no mask.
+            kept = (
+                generator(step.seed, "dropout").random(size + size // 8 + self.OFFSETS, np.float32)
+                >= self.rate
+            )
+            self._pool, self._pool_key = (
+                torch.from_numpy(kept).to(like.device, torch.get_default_dtype()),
+                key,
+            )
+            self._pool.div_(1 - self.rate)
         offset = int(hashed(step.seed, step.number, site)[0]) % self.OFFSETS
         return self._pool[offset : offset + size].view(shape)
 

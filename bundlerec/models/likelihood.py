@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bundlerec.models.base import Loss, Step
 from bundlerec.models.generator import Memory, Proposal
-from bundlerec.models.layers import NEVER, log_sum_exp
+from bundlerec.models.layers import NEVER, log_sum_exp, widened
 from bundlerec.randomness import hashed
 
 
@@ -42,9 +42,9 @@ class Softmax:
         same = (ids[:, :, None] == memory.ids[:, None]) & (ids[:, :, None] >= 0)
         copied = F.pad(same.cumsum(1), (0, 0, 1, 0)) > 0
         logits = [
-            (proposal.query @ rest.vectors.T).add_(offsets[:, None]),
+            widened(proposal.query @ rest.vectors.T).add_(offsets[:, None]),
             self._logits(proposal.query, targets).masked_fill(~self.remaining, NEVER),
-            proposal.pointers.masked_fill(copied, NEVER),
+            widened(proposal.pointers).masked_fill(copied, NEVER),
             proposal.stop[..., None],
         ]
         if beta:

@@ -4,8 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bundlerec.models.layers import widened
+
 
 def _margins(scores: Tensor, usable: Tensor) -> Tensor:
+    scores = widened(scores)
     return (scores[:, 1:] - scores[:, :1]).masked_fill(~usable, -torch.inf)
 
 

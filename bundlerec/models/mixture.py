@@ -30,7 +30,7 @@ class Mixture(Scorer):
         self.heads, self.relations = dict(heads), relations
         self.bundle_kinds = torch.from_numpy(relations.never_bought).long()
         self.generates = any(head.generates for head in heads.values())
-        self._hints = Hints(relations)
+        self._hints = relations.remembered(Hints)
         self.weights = even_mix([True] * len(heads)).repeat(2, 2, 1) if weights is None else weights
 
     def features(self, query: Query) -> list[Tensor]:

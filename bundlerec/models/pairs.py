@@ -10,7 +10,7 @@ from torch import Tensor
 from bundlerec.data.shards import Records
 from bundlerec.data.shop import Relations
 from bundlerec.graph.operator import sampled_dots
-from bundlerec.models.base import LearnedConfig, Loss, Model, Plan, ReadRows, Step, TableSpec
+from bundlerec.models.base import LearnedConfig, Loss, Model, Plan, Step, Store, TableSpec
 from bundlerec.models.losses import RANKING_LOSSES
 from bundlerec.models.negatives import draw_negatives
 from bundlerec.settings import Settings
@@ -62,7 +62,7 @@ class PairModel(Model):
 
     def ranking_losses(self, users: Tensor, bundles: Tensor, inputs: Mapping[str, Any]) -> dict[str, Loss]:
         config, users, compared = self.config, users.index_select(0, inputs["users"]), inputs["bundles"]
-        scores = sampled_dots(users, bundles, compared) / config.temperature
+        scores = sampled_dots(users, bundles.to(users.dtype), compared) / config.temperature
         losses = {config.loss: RANKING_LOSSES[config.loss](scores, inputs["usable"])}
         if config.l2:
             # A vector counts once for each of a triple's two scores that it is in.
@@ -75,6 +75,6 @@ class PairModel(Model):
     def losses(self, rows: Mapping[str, Tensor], inputs: Mapping[str, Any], step: Step) -> dict[str, Loss]:
         return self.ranking_losses(*self.vectors(rows, step), inputs)
 
-    def export(self, read: ReadRows) -> dict[str, Tensor]:
-        users, bundles = self.vectors({name: read(name, None) for name in self.tables})
+    def export(self, store: Store) -> dict[str, Tensor]:
+        users, bundles = self.vectors({name: store.table(name) for name in self.tables})
         return {"users": users, "bundles": bundles}

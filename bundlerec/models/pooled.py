@@ -1,6 +1,7 @@
 """The fast model. A user is the sum of their history, so a new one needs no training."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,23 @@ from torch import Tensor
 
 from bundlerec.data.shards import Records
 from bundlerec.data.shop import Relations
-from bundlerec.models.base import Loss, Model, Plan, ReadRows, Step, TableSpec, as_tensors, restored, under
-from bundlerec.models.candidates import CandidateSampler, SoftmaxSettings, log_prior
+from bundlerec.models.base import (
+    Loss,
+    Model,
+    Plan,
+    Step,
+    Store,
+    TableSpec,
+    as_tensors,
+    restored,
+    rows_at,
+    under,
+)
+from bundlerec.models.candidates import SoftmaxSettings, log_prior
 from bundlerec.models.history import HistoryConfig, entry_chances, hide_bundles, user_keys
-from bundlerec.models.layers import constant
+from bundlerec.models.layers import constant, log_sum_exp, widened
 from bundlerec.models.pooling import Catalogue, History, PoolingSettings
+from bundlerec.models.scale import rows_named
 from bundlerec.models.scoring import Query, Scorer
 
 INITIAL_SPREAD = 0.01
@@ -34,13 +47,13 @@ class PooledConfig(PooledSettings, HistoryConfig):
 class PooledScorer(Scorer):
     def __init__(self, config: PooledConfig, relations: Relations, tensors: Mapping[str, Tensor]) -> None:
         self._items = tensors["items"]
-        self._catalogue = restored(lambda: Catalogue(relations, config), tensors, "catalogue")
-        self._bundles = self._catalogue.bundles(tensors)
+        self._catalogue = restored(lambda: Catalogue(relations, config, "scoring"), tensors, "catalogue")
+        self._bundles = self._catalogue.with_new_bundles(self._items, tensors["bundles"])
 
     def scores(self, query: Query) -> Tensor:
         history = as_tensors(History(query.items, query.bundles), self._items.device)
         return self._catalogue.scores(
-            self._catalogue.users(self._items, self._bundles, history), self._bundles, history
+            self._catalogue.users(self._items, self._bundles, history), self._bundles, query
         )
 
 
@@ -51,55 +64,66 @@ class Pooled(Model):
     def __init__(self, config: PooledConfig, relations: Relations) -> None:
         super().__init__(config, relations)
         self.config, self.phases = config, ["training"]
-        self.catalogue = Catalogue(relations, config)
+        self.sampled = config.is_sampled(relations)
+        self.catalogue = Catalogue(relations, config, "sampled" if self.sampled else "whole")
         sizes = {"items": relations.items, "bundles": relations.bundles}
         self.tables = {name: TableSpec(rows, config.dim, INITIAL_SPREAD) for name, rows in sizes.items()}
         prior = log_prior(relations.item_user.lengths)
-        self.sampler, self.item_prior = CandidateSampler(prior, config), constant(prior)
+        self.sampler, self.item_prior = config.item_sampler(prior), constant(prior)
 
     def plan(self, records: Records, step: Step) -> Plan:
         config = self.config
         seen, hidden = hide_bundles(records, self.relations, step, config.hide_share, config.hide_items)
         hide = entry_chances(seen.items, user_keys(seen.users, step), "hide items") < config.item_share
-        items, buyers = seen.items.keep(~hide), np.flatnonzero(hidden.lengths)
-        inputs = {
-            "history": History(items, seen.bundles),
-            "hidden_items": seen.items.keep(hide),
-            "candidates": self.sampler.draw(step),
-            # Only users with a hidden bundle need the catalogue's scores.
+        in_view, (drawn, log_counts) = replace(seen, items=seen.items.keep(~hide)), self.sampler.draw(step)
+        buyers = np.flatnonzero(hidden.lengths)  # only they need the catalogue's scores
+        catalogue = self.catalogue.plan(seen.bundles, in_view[buyers], hidden[buyers], step)
+        items, inputs = rows_named(
+            self.sampled,
+            seen=in_view.items,
+            hidden_items=seen.items.keep(hide),
+            drawn=drawn,
+            pool=catalogue.pool,
+        )
+        inputs |= {
+            "history": History(inputs.pop("seen"), catalogue.seen),
+            "catalogue": catalogue.inputs,
             "buyers": buyers,
-            "buyers_history": History(items[buyers], seen.bundles[buyers]),
-            "hidden_bundles": hidden[buyers],
+            "ids": items,
+            "log_counts": log_counts,
         }
-        return Plan(dict.fromkeys(self.tables), inputs)
+        return Plan({"items": items, "bundles": catalogue.bundles}, inputs)
 
     def losses(self, rows: Mapping[str, Tensor], inputs: Mapping[str, Any], step: Step) -> dict[str, Loss]:
-        bundles = self.catalogue.bundles(rows, step)
+        bundles = self.catalogue.bundles(rows, inputs, step)
         users = self.catalogue.users(rows["items"], bundles, inputs["history"])
-        buyers = users.index_select(0, inputs["buyers"])
+        item_loss = self._item_loss(self.catalogue.sharpened(users), rows["items"], inputs)
         return {
             "bundles": self.catalogue.loss(
-                buyers, bundles, inputs["buyers_history"], inputs["hidden_bundles"]
+                users.index_select(0, inputs["buyers"]), bundles, inputs["catalogue"]
             ),
-            "items": self._item_loss(self.catalogue.sharpened(users), rows["items"], inputs).times(
-                self.config.item_weight
-            ),
+            "items": item_loss.times(self.config.item_weight),
         }
 
     def _item_loss(self, users: Tensor, items: Tensor, inputs: Mapping[str, Any]) -> Loss:
-        """Cross-entropy of each hidden item against the candidates."""
-        hidden, (candidates, log_counts) = inputs["hidden_items"], inputs["candidates"]
-        others, wanted = items.index_select(0, torch.cat([candidates, hidden.indices])).split(
-            [len(candidates), len(hidden.indices)]
+        """Cross-entropy of each hidden item against the items drawn."""
+        hidden, drawn, prior = (
+            inputs["hidden_items"],
+            inputs["drawn"],
+            rows_at(self.item_prior, inputs["ids"]),
         )
-        log_total = torch.addmm(self.item_prior[candidates] + log_counts, users, others.T).logsumexp(1)
-        logits = (users.index_select(0, hidden.rows) * wanted).sum(1) + self.item_prior[hidden.indices]
+        others, wanted = items.index_select(0, torch.cat([drawn, hidden.indices])).split(
+            [len(drawn), len(hidden.indices)]
+        )
+        log_total = log_sum_exp(widened(torch.addmm(prior[drawn] + inputs["log_counts"], users, others.T)))[
+            :, 0
+        ]
+        logits = (users.index_select(0, hidden.rows) * wanted).sum(1) + prior[hidden.indices]
         return Loss(F.softplus(log_total.index_select(0, hidden.rows) - logits).sum(), len(logits))
 
-    def export(self, read: ReadRows) -> dict[str, Tensor]:
-        return {name: read(name, None) for name in self.tables} | under(
-            "catalogue", self.catalogue.state_dict()
-        )
+    def export(self, store: Store) -> dict[str, Tensor]:
+        vectors = {"items": store.table("items"), "bundles": self.catalogue.export(store)}
+        return vectors | under("catalogue", self.catalogue.state_dict())
 
     @classmethod
     def scorer(cls, config: Any, relations: Relations, tensors: Mapping[str, Tensor]) -> Scorer:

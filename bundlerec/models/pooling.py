@@ -1,7 +1,7 @@
 """Bundles and users as sums of their parts, and the scores of the catalogue for a history."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -9,23 +9,26 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from bundlerec.data.csr import Csr
 from bundlerec.data.shop import Relations
-from bundlerec.graph.adjacency import row_normalised
-from bundlerec.graph.operator import CsrMatrix, SparseOperator
-from bundlerec.models.base import Bags, Loss, Step
-from bundlerec.models.layers import Dropout, constant, unit_rows
-from bundlerec.settings import Settings
+from bundlerec.graph.adjacency import contents
+from bundlerec.graph.operator import SparseOperator, product
+from bundlerec.graph.sampling import renumbered
+from bundlerec.models.base import Bags, Loss, Step, Store, rows_at
+from bundlerec.models.layers import NEVER, Dropout, constant, log_sum_exp, unit_rows, widened
+from bundlerec.models.overlap import DenseShares, Shares, catalogue_shares, shares_among, shares_of_pairs
+from bundlerec.models.scale import SamplingSettings
+from bundlerec.models.scoring import Query
 
 # With fewer buyers a bundle's own vector could only memorise, so its items alone stand for it.
 MIN_BUYERS = 2
 # Under Adam a lone number moves by about one learning rate a step. These gains let it keep up.
 SCALE_GAIN, OVERLAP_GAIN = 10, 200
 INITIAL_ITEM_WEIGHT = 2.0
-# Overlap takes users in whole groups of columns, for which the lookup's vector kernels are quickest.
-VALUES_PER_CHUNK, COLUMN_GROUP = 2**21, 64
+CatalogueUse = Literal["whole", "sampled", "scoring"]
 
 
-class PoolingSettings(Settings):
+class PoolingSettings(SamplingSettings):
     hide_share: float = Field(0.6, ge=0, le=1, description="of a user's bundles, hidden and predicted")
     hide_items: float = Field(1.0, ge=0, le=1, description="chance that they take their items with them")
     own_dropout: float = Field(0.5, ge=0, lt=1, description="share of bundles whose own vector is dropped")
@@ -57,60 +60,74 @@ def expected_sales(sales: np.ndarray) -> np.ndarray:
     return expected
 
 
-class Overlap(nn.Module):
-    """A learned function of how many of a bundle's items a user has, alone or in other bundles."""
-
-    def __init__(self, relations: Relations) -> None:
-        super().__init__()
-        self.holders = CsrMatrix(relations.item_bundle.to_scipy())
-        self.shares = CsrMatrix(row_normalised(relations.bundle_item))
-        self.root_sizes = constant(np.sqrt(relations.bundle_item.lengths))
-        self.weights = nn.Parameter(torch.zeros(3))
-
-    def features(self, history: History) -> Tensor:
-        """Three matrices of users by bundles: the share of the bundle had, its square, and the cosine."""
-        users, items, bundles = (
-            len(history.items.indptr) - 1,
-            len(self.holders.indptr) - 1,
-            len(self.root_sizes),
-        )
-        share, square, cosine = features = self.root_sizes.new_empty(3, users, bundles)
-        counts, one = share.new_empty(users, 1), share.new_ones(())
-        # A few users at a time, as columns, so that the items-by-users matrix stays in the cache.
-        size = COLUMN_GROUP * max(1, VALUES_PER_CHUNK // items // COLUMN_GROUP)
-        for first in range(0, users, size):
-            last = min(first + size, users)
-            alone, bought = (bags.entries(first, last)[::-1] for bags in history)
-            had = self.holders(share.new_zeros(bundles, last - first).index_put_(bought, one))
-            had.index_put_(alone, one).clamp_(max=1)
-            share[first:last], counts[first:last, 0] = self.shares(had).T, had.sum(0)
-        torch.mul(share, share, out=square)
-        torch.mul(share, self.root_sizes, out=cosine).mul_(counts.clamp(min=1).rsqrt())
-        return features
-
-    def forward(self, history: History) -> Tensor:
-        features = self.features(history)
-        return torch.mv(features.flatten(1).T, OVERLAP_GAIN * self.weights).view_as(features[0])
+class CataloguePlan(NamedTuple):
+    bundles: np.ndarray | None  # the rows to fetch
+    seen: Csr  # each user's bundles, as places among those
+    pool: Any  # on a sampled graph, their items: a matrix whose columns the caller renumbers
+    inputs: dict[str, Any]
 
 
 class Catalogue(nn.Module):
-    """Score = query . bundle / temperature + log popularity + overlap."""
+    """Score = query . bundle / temperature + log popularity + a learned function of overlap."""
 
-    def __init__(self, relations: Relations, settings: PoolingSettings) -> None:
+    def __init__(self, relations: Relations, settings: PoolingSettings, use: CatalogueUse) -> None:
         super().__init__()
-        self.pool = SparseOperator(row_normalised(relations.bundle_item, 0.5))
+        self.relations, self.settings, self.contents = relations, settings, contents(relations, 0.5)
         self.dropout = Dropout(settings.own_dropout)
-        self.overlap = Overlap(relations) if settings.overlap else None
         self.log_scales = nn.Parameter(torch.zeros(2))  # of the query, and of a history's items
+        self.overlap_weights = nn.Parameter(torch.zeros(3)) if settings.overlap else None
         sales = relations.bundle_user.lengths
         self.has_own_vector = constant((sales >= MIN_BUYERS)[:, None])
-        # A bundle that nobody has bought may just be new, so it is no negative.
-        self.training_prior = constant(np.where(sales > 0, np.log1p(sales), -np.inf))
-        self.prior = constant(np.log(expected_sales(sales)))
+        self.root_sizes = constant(np.sqrt(relations.bundle_item.lengths))
+        # A bundle that nobody has bought may just be new, so in training it is no negative.
+        self.prior = constant(
+            np.log(expected_sales(sales)) if use == "scoring" else np.where(sales > 0, np.log1p(sales), NEVER)
+        )
+        self.sampler = settings.bundle_sampler(relations) if use == "sampled" else None
+        if use == "whole":
+            self.pool = SparseOperator(self.contents.rows(np.arange(relations.bundles)))
+            self.dense_shares = DenseShares(relations)
 
-    def bundles(self, rows: Mapping[str, Tensor], step: Step | None = None) -> Tensor:
-        own = self.dropout(self.has_own_vector, step, "own") * rows["bundles"]
-        return self.pool(rows["items"]) + own
+    def plan(self, seen: Csr, ranked: Query, hidden: Csr, step: Step) -> CataloguePlan:
+        """`seen` is in view for any user of the batch. The users of `ranked` must find their `hidden`."""
+        overlap = self.settings.overlap
+        if self.sampler is None:
+            groups = self.dense_shares.plan(ranked) if overlap else None
+            return CataloguePlan(
+                None, seen, None, {"barred": ranked.bundles, "hidden": hidden, "groups": groups}
+            )
+
+        drawn, log_counts = self.sampler.draw(step)
+        ids, places = renumbered(seen=seen, hidden=hidden, drawn=drawn)
+        # A user's own hidden bundles enter the softmax exactly, and the sample stands for the rest.
+        inputs: dict[str, Any] = places | {
+            "ids": ids,
+            "log_counts": log_counts,
+            "barred": (ranked.bundles | hidden).among(drawn),
+        }
+        if overlap:
+            had, items = ranked.all_items(self.relations), self.relations.bundle_item
+            inputs["drawn_shares"] = shares_among(had, items[drawn])
+            inputs["hidden_shares"] = shares_of_pairs(had, hidden.row_ids(), items[hidden.indices])
+        pool = self.contents.rows(ids, self.settings.fanout_at(step, "pool"))
+        return CataloguePlan(ids, inputs.pop("seen"), pool, inputs)
+
+    def bundles(self, rows: Mapping[str, Tensor], inputs: Mapping[str, Any], step: Step | None) -> Tensor:
+        kept = self.dropout(rows_at(self.has_own_vector, inputs["catalogue"].get("ids")), step, "own")
+        return torch.addcmul((inputs.get("pool") or self.pool)(rows["items"]), kept, rows["bundles"])
+
+    def export(self, store: Store) -> Tensor:
+        """Every bundle's vector."""
+        items, own = store.table("items"), store.table("bundles")
+        has_own = self.has_own_vector.to(own.device)
+        return store.rows(
+            len(own), lambda ids: product(self.contents.rows(ids), items) + has_own[ids] * own[ids]
+        )
+
+    def with_new_bundles(self, items: Tensor, bundles: Tensor) -> Tensor:
+        """The exported vectors, and after them those of bundles that were added since."""
+        new = np.arange(len(bundles), self.relations.bundles)
+        return torch.cat([bundles, product(self.contents.rows(new), items)]) if len(new) else bundles
 
     def users(self, items: Tensor, bundles: Tensor, history: History) -> Tensor:
         item_weight = INITIAL_ITEM_WEIGHT * (SCALE_GAIN * self.log_scales[1]).exp()
@@ -119,15 +136,40 @@ class Catalogue(nn.Module):
     def sharpened(self, queries: Tensor) -> Tensor:
         return queries * (SCALE_GAIN * self.log_scales[0]).exp()
 
-    def scores(self, queries: Tensor, bundles: Tensor, history: History, training: bool = False) -> Tensor:
-        """`queries` have unit length."""
-        scores = torch.addmm(
-            self.training_prior if training else self.prior, self.sharpened(queries), bundles.T
-        )
-        return scores if self.overlap is None else scores.add_(self.overlap(history))
+    def _with_overlap(self, scores: Tensor, shares: Shares | None, ids: Tensor | None = None) -> Tensor:
+        """The three weights are of the share of the bundle had, of its square, and of the cosine."""
+        if shares is None or self.overlap_weights is None:
+            return widened(scores)
+        linear, square, cosine = OVERLAP_GAIN * self.overlap_weights
+        by_user, root_sizes = cosine * shares.counts.clamp(min=1).rsqrt(), rows_at(self.root_sizes, ids)
+        slope = torch.addcmul(linear, by_user, root_sizes).addcmul_(shares.share, square)
+        return widened(scores).addcmul_(shares.share, slope)
 
-    def loss(self, queries: Tensor, bundles: Tensor, history: History, hidden: Bags) -> Loss:
+    def scores(self, queries: Tensor, bundles: Tensor, query: Query) -> Tensor:
+        """`queries` have unit length."""
+        shares = catalogue_shares(query, self.relations, bundles.device) if self.settings.overlap else None
+        return self._with_overlap(torch.addmm(self.prior, self.sharpened(queries), bundles.T), shares)
+
+    def loss(self, queries: Tensor, bundles: Tensor, inputs: Mapping[str, Any]) -> Loss:
         """Cross-entropy of the hidden bundles among those not in view."""
-        scores = self.scores(queries, bundles, history, training=True)
-        scores[history.bundles.rows, history.bundles.indices] = torch.finfo(scores.dtype).min
-        return Loss(-scores.log_softmax(1)[hidden.rows, hidden.indices].sum(), len(hidden.indices))
+        queries, hidden, barred = self.sharpened(queries), inputs["hidden"], inputs["barred"]
+        if self.sampler is None:
+            shares = self.dense_shares(inputs["groups"]) if inputs["groups"] else None
+            scores = self._with_overlap(torch.addmm(self.prior, queries, bundles.T), shares)
+            scores[barred.rows, barred.indices] = NEVER
+            return Loss(-scores.log_softmax(1)[hidden.rows, hidden.indices].sum(), len(hidden.indices))
+
+        places = torch.cat([inputs["drawn"], hidden.indices])
+        sizes = [len(inputs["drawn"]), len(hidden.indices)]
+        drawn, wanted = bundles.index_select(0, places).split(sizes)
+        drawn_ids, wanted_ids = inputs["ids"][places].split(sizes)
+        others = torch.addmm(self.prior[drawn_ids] + inputs["log_counts"], queries, drawn.T)
+        others = self._with_overlap(others, inputs.get("drawn_shares"), drawn_ids)
+        others[barred.rows, barred.indices] = NEVER
+        logits = (queries.index_select(0, hidden.rows) * wanted).sum(1) + self.prior[wanted_ids]
+        logits = self._with_overlap(logits, inputs.get("hidden_shares"), wanted_ids)
+
+        rest = log_sum_exp(others)[:, 0]
+        peak = rest.detach().scatter_reduce(0, hidden.rows, logits.detach(), "amax")
+        total = (rest - peak).exp().index_add(0, hidden.rows, (logits - peak[hidden.rows]).exp()).log() + peak
+        return Loss((total.index_select(0, hidden.rows) - logits).sum(), len(logits))

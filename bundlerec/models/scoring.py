@@ -1,8 +1,9 @@
 """A question about some users, and what answers it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 from bundlerec.data.csr import Csr
 from bundlerec.data.shop import Relations
 from bundlerec.errors import UserError
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,14 @@ class Query:
 
     def all_items(self, relations: Relations) -> Csr:
         """Items had alone or in a bundle."""
-        return self.items | self.bundles @ relations.bundle_item
+        return self.remembered("items", lambda: self.items | self.bundles @ relations.bundle_item)
+
+    def remembered(self, name: str, make: Callable[[], T]) -> T:
+        """What several heads work out from one query is worked out once. They must not overwrite it."""
+        made = self.__dict__.setdefault("_made", {})
+        if name not in made:
+            made[name] = make()
+        return made[name]
 
 
 @dataclass(frozen=True)
@@ -74,7 +84,7 @@ class VectorScorer(Scorer):
         self._relations, self._users, self._bundles = relations, users, bundles
 
     def scores(self, query: Query) -> Tensor:
-        return self._users[torch.from_numpy(query.users)] @ self._bundles.T
+        return self._users[torch.from_numpy(query.users)].to(self._bundles.device) @ self._bundles.T
 
     def knows(self, query: Query) -> np.ndarray:
         # The vector of a user with no training history is its random start.

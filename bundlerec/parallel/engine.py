@@ -1,30 +1,40 @@
 """Who runs the backward pass and steps the dense weights: plain torch, or DeepSpeed."""
 
+import itertools
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 
 from bundlerec.models.base import LearnedConfig, Model
 from bundlerec.parallel.extras import require
-from bundlerec.parallel.optimizers import Adam, gradient_of
+from bundlerec.parallel.optimizers import MOMENTS, Adam, gradient_of
 from bundlerec.parallel.world import World
 
 
 class Engine:
     def __init__(self, model: Model, config: LearnedConfig, world: World) -> None:
         self._world = world
-        self._weights = dict(model.named_parameters())
+        self.weights = dict(model.named_parameters())
         decay = config.weight_decay if config.dense_weight_decay is None else config.dense_weight_decay
         groups: dict[float, list[Tensor]] = {}
-        for name, weight in self._weights.items():
+        for name, weight in self.weights.items():
             groups.setdefault((config.dense_lr or config.lr) * model.rate_scale(name), []).append(weight)
         self.adams = [Adam(weights, lr, decay) for lr, weights in groups.items()]
 
-    def state(self) -> dict[str, dict[str, Tensor]]:
-        """Live views of each dense weight and its optimizer state."""
-        moments = {weight: adam.moments(weight) for adam in self.adams for weight in adam.state}
+    def _moments(self, weight: Tensor) -> dict[str, Tensor]:
+        return next(adam.moments(weight) for adam in self.adams if weight in adam.state)
+
+    def state(self) -> dict[str, Tensor]:
+        """Each dense weight and its optimizer state, whole. This is collective."""
         return {
-            name: {"weight": weight.detach(), **moments[weight]} for name, weight in self._weights.items()
+            f"{name}/{part}": tensor
+            for name, weight in self.weights.items()
+            for part, tensor in {"weight": weight.detach(), **self._moments(weight)}.items()
         }
+
+    def adopt(self, state: Mapping[str, Tensor] | None = None) -> None:
+        """The weights, or all of a `state()`, were written to. Here those are the only copies."""
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
@@ -36,30 +46,55 @@ class Engine:
                 mean = self._world.mean(nn.utils.parameters_to_vector(gradients))
                 nn.utils.vector_to_parameters(mean, gradients)
             adam.step(gradients)
-        for weight in self._weights.values():
+        for weight in self.weights.values():
             weight.grad = None
 
 
 class DeepSpeedEngine(Engine):
     """The model holds no table, which matters: `initialize` would broadcast rank 0's shard over the rest."""
 
-    def __init__(self, model: Model, config: LearnedConfig, world: World) -> None:
+    def __init__(self, model: Model, config: LearnedConfig, world: World, zero: int, accumulate: int) -> None:
         super().__init__(model, config, world)
-        deepspeed = require("deepspeed")
+        self._deepspeed = deepspeed = require("deepspeed")
         # Otherwise the first start on a CPU compiles a shared-memory collective for a minute.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # The default buckets take gigabytes.
+        bucket = min(2**24, 2 * sum(weight.numel() for weight in self.weights.values()) + 1024)
         settings = {
             "train_micro_batch_size_per_gpu": 1,  # required, but only DeepSpeed's own reports read it
+            "gradient_accumulation_steps": accumulate,
+            "managed_gradient_accumulation": accumulate == 1,  # else `step` ends a batch, as in plain torch
             "gradient_clipping": 0.0,
-            "zero_optimization": {"stage": 0},
+            "zero_optimization": {
+                "stage": zero,
+                "reduce_bucket_size": bucket,
+                "allgather_bucket_size": bucket,
+            },
         }
         optimizer = torch.optim.Adam([{"params": list(adam.state), **adam.settings} for adam in self.adams])
+        self._engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
+        self._zero = self._engine.optimizer if zero else None
+        if self._zero:  # it has replaced each group's weights by this rank's flat part of them
+            self.adams = [Adam(g["params"], g["lr"], g["weight_decay"]) for g in optimizer.param_groups]
         for adam in self.adams:
             optimizer.state.update(adam.state)
-        self._engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
+        if self._zero:
+            self._zero._lazy_init_hp_params_optimizer_state()  # else it waits for the first step
+
+    def _moments(self, weight: Tensor) -> dict[str, Tensor]:
+        if not self._zero:
+            return super()._moments(weight)
+        return {part: self._deepspeed.utils.safe_get_full_optimizer_state(weight, part) for part in MOMENTS}
+
+    def adopt(self, state: Mapping[str, Tensor] | None = None) -> None:
+        if not self._zero:
+            return
+        self._zero.refresh_fp32_params()
+        for (name, weight), part in itertools.product(self.weights.items(), MOMENTS if state else ()):
+            self._deepspeed.utils.safe_set_full_optimizer_state(weight, (state or {})[f"{name}/{part}"], part)
 
     def backward(self, loss: Tensor) -> None:
-        self._engine.backward(loss)
+        self._engine.backward(loss, scale_wrt_gas=False)
 
     def step(self) -> None:
         self._engine.step()

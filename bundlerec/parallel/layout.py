@@ -3,7 +3,7 @@
 import os
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from bundlerec.models.base import LearnedConfig, Model
 from bundlerec.parallel.engine import DeepSpeedEngine, Engine
@@ -20,9 +20,19 @@ class Layout(Settings):
     engine: Literal["auto", "plain", "deepspeed"] = Field(
         "auto", description="auto: deepspeed under torchrun, else plain"
     )
+    zero: Literal[0, 1, 2] = Field(0, description="DeepSpeed's stage: 1 shards Adam's state, 2 gradients too")
+    precision: Literal["fp32", "bf16"] = Field("fp32", description="of dense products; weights stay in fp32")
+    accumulate: int = Field(1, ge=1, le=1024, description="micro-batches into which a rank splits its part")
+
+    @model_validator(mode="after")
+    def _zero_needs_deepspeed(self) -> "Layout":
+        if self.zero and self.engine == "plain":
+            raise ValueError("zero needs parallel.engine=deepspeed")
+        return self
 
     def resolved(self) -> "Layout":
         automatic = {"tables": "torchrec", "engine": "deepspeed"} if launched() else EMBEDDED
+        automatic = automatic | {"engine": "deepspeed"} if self.zero else automatic
         return self.model_copy(update={axis: automatic[axis] for axis, value in self if value == "auto"})
 
     @property
@@ -42,6 +52,8 @@ class Layout(Settings):
     def place(self, model: Model, config: LearnedConfig, seed: int, world: World) -> tuple[Tables, Engine]:
         self.import_libraries(world)
         model.to(world.device)
+        if config.table_optimizer == "auto":
+            config = config.model_copy(update={"table_optimizer": "adagrad" if model.sampled else "adam"})
         tables: Tables
         if self.tables == "torchrec":
             from bundlerec.parallel.sharded import ShardedTables
@@ -50,8 +62,9 @@ class Layout(Settings):
         else:
             tables = LocalTables(model.tables, config, seed, world)
         # DeepSpeed refuses a module with no parameters.
-        use_deepspeed = self.engine == "deepspeed" and any(True for _ in model.parameters())
-        return tables, (DeepSpeedEngine if use_deepspeed else Engine)(model, config, world)
+        if self.engine == "deepspeed" and any(True for _ in model.parameters()):
+            return tables, DeepSpeedEngine(model, config, world, self.zero, self.accumulate)
+        return tables, Engine(model, config, world)
 
 
 EMBEDDED = {"tables": "local", "engine": "plain"}

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 ADAGRAD_EPSILON = 1e-8
+MOMENTS = ("exp_avg", "exp_avg_sq")
 ADAM_CONSTANTS: dict[str, Any] = {
     "beta1": 0.9,
     "beta2": 0.999,
@@ -35,7 +36,7 @@ class Adam:
         }
 
     def moments(self, weight: Tensor) -> dict[str, Tensor]:
-        return {name: self.state[weight][name] for name in ("exp_avg", "exp_avg_sq")}
+        return {name: self.state[weight][name] for name in MOMENTS}
 
     def set_steps(self, steps: int) -> None:
         """Every weight is stepped at every step, so the count needs no place in a checkpoint."""
@@ -61,11 +62,8 @@ def padded_width(width: int) -> int:
     return -(-width // 4) * 4
 
 
-def rowwise_adagrad(
-    weight: Tensor, squares: Tensor, rows: Tensor | slice, gradient: Tensor, lr: float, weight_decay: float
-) -> None:
+def rowwise_adagrad(weight: Tensor, squares: Tensor, rows: Tensor, gradient: Tensor, lr: float) -> None:
     """Step the given unique rows, as FBGEMM's fused kernel does: one sum of squares for each row."""
-    if weight_decay:
-        gradient = gradient.add(weight[rows], alpha=weight_decay)
-    squares[rows] += gradient.square().sum(1) / padded_width(weight.shape[1])
-    weight[rows] -= gradient * (lr / (squares[rows].sqrt() + ADAGRAD_EPSILON))[:, None]
+    sums = squares[rows] + torch.linalg.vector_norm(gradient, dim=1).square_() / padded_width(weight.shape[1])
+    squares[rows] = sums
+    weight.index_add_(0, rows, gradient.mul_((-lr / (sums.sqrt_() + ADAGRAD_EPSILON))[:, None]))

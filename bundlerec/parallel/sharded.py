@@ -11,8 +11,16 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import Tensor
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+from torchrec import (
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    EmbeddingCollection,
+    EmbeddingConfig,
+    KeyedJaggedTensor,
+)
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.sharding_plan import construct_module_sharding_plan, row_wise
 from torchrec.distributed.types import ShardingEnv
 
@@ -29,54 +37,89 @@ warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", Fu
 warnings.filterwarnings("ignore", "fbgemm::dense_embedding_codegen_lookup_function: an autograd kernel")
 
 
+def sharding_plan(collection: Any, name: str, sharder: Any, kernel: str, ranks: int, device_type: str) -> Any:
+    """Row-wise. TorchRec's planner offers that only for fused tables on GPUs."""
+    if device_type == "cuda" and kernel == "fused":
+        planner = EmbeddingShardingPlanner(
+            Topology(world_size=ranks, compute_device="cuda", hbm_cap=2**50),  # the layout is not its choice
+            constraints={name: ParameterConstraints(sharding_types=["row_wise"], compute_kernels=[kernel])},
+        )
+        return planner.plan(collection, [sharder]).plan[""]
+    choice = {name: row_wise(compute_kernel=kernel)}
+    return construct_module_sharding_plan(
+        collection, choice, sharder=sharder, world_size=ranks, device_type=device_type
+    )
+
+
 class _ShardedTable:
     """One table in a collection of its own, so that each can be asked for a different number of rows."""
 
     def __init__(self, name: str, spec: TableSpec, config: LearnedConfig, world: World, group: Any) -> None:
         name = f"{name}_table"  # TorchRec makes it an attribute of a ModuleDict, which has `items` already
-        self.name, self.spec, self.world = name, spec, world
+        self.name, self.spec, self.world, self.group = name, spec, world, group
         # The CPU build of FBGEMM has no CUDA kernels, so with it the rows stay on the host.
         self.device = torch.device("cpu") if fbgemm_gpu.__variant__ == "cpu" else world.device
-        self.group = group
         self.rows = share_of(spec.rows, world.rank, world.size)
-        self.fused = config.table_optimizer == "adagrad"
+        self.fused, self.weight_decay = config.table_optimizer == "adagrad", config.weight_decay
 
         # Padding the table gives every rank a shard of the same size, and none an empty one.
-        padded_rows = -(-spec.rows // world.size) * world.size
-        table = EmbeddingBagConfig(
-            name=name,
-            num_embeddings=padded_rows,
-            embedding_dim=padded_width(spec.width),
-            feature_names=[name],
-        )
-        collection = EmbeddingBagCollection([table], device=torch.device("meta"))
-        fused_optimizer = {
-            "optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
-            "learning_rate": config.adagrad_lr,
-            "eps": ADAGRAD_EPSILON,
+        table = {
+            "name": name,
+            "num_embeddings": -(-spec.rows // world.size) * world.size,
+            "embedding_dim": padded_width(spec.width),
+            "feature_names": [name],
         }
-        sharder = EmbeddingBagCollectionSharder(fused_params=fused_optimizer if self.fused else None)
-        plan = construct_module_sharding_plan(
-            collection,
-            {name: row_wise(compute_kernel="fused" if self.fused else "dense")},
-            sharder=sharder,
-            world_size=world.size,
-            device_type=self.device.type,
-        )
+        # An `EmbeddingCollection` sends each row once, where bags cost every rank a row for each id. But
+        # only bags work with the dense kernel that Adam needs.
+        meta = torch.device("meta")
+        if self.fused:
+            collection = EmbeddingCollection([EmbeddingConfig(**table)], device=meta)
+            adagrad = EmbOptimType.EXACT_ROWWISE_ADAGRAD
+            sharder = EmbeddingCollectionSharder(
+                fused_params={
+                    "optimizer": adagrad,
+                    "learning_rate": config.adagrad_lr,
+                    "eps": ADAGRAD_EPSILON,
+                }
+            )
+        else:
+            collection = EmbeddingBagCollection([EmbeddingBagConfig(**table)], device=meta)
+            sharder = EmbeddingBagCollectionSharder()
+        kernel = "fused" if self.fused else "dense"
+        plan = sharding_plan(collection, name, sharder, kernel, world.size, self.device.type)
         self.module = sharder.shard(collection, plan, ShardingEnv.from_process_group(self.group), self.device)
-        key = f"embedding_bags.{name}.weight"
-        self.shard: Tensor = self.module.state_dict()[key].local_shards()[0].tensor.detach()
-        self.parameter = dict(self.module.named_parameters())[key]
+        (stored,) = self.module.state_dict().values()
+        self.shard: Tensor = stored.local_shards()[0].tensor.detach()
+        (self.parameter,) = self.module.parameters()
         if self.fused:
             (state,) = self.module.fused_optimizer.state_dict()["state"].values()
             self.squares: Tensor = state[f"{name}.momentum1"].local_shards()[0].tensor
 
     def look_up(self, ids: Tensor) -> Tensor:
+        ids = ids.to(self.device, torch.long)
+        rows = self._as_sequence(ids) if self.fused else self._as_bags(ids)[: len(ids)]
+        return (rows if rows.shape[1] == self.spec.width else rows[:, : self.spec.width]).to(
+            self.world.device
+        )
+
+    def _as_bags(self, ids: Tensor) -> Tensor:
         # All ranks send as many bags as the busiest, with one id in a bag or none.
         bags = max(1, *self.world.gather(len(ids)))
         lengths = F.pad(torch.ones(len(ids), dtype=torch.int32, device=self.device), (0, bags - len(ids)))
-        features = KeyedJaggedTensor([self.name], ids.to(self.device), lengths=lengths)
-        return self.module(features).wait().values()[: len(ids), : self.spec.width].to(self.world.device)
+        return self.module(KeyedJaggedTensor([self.name], ids, lengths=lengths)).wait().values()
+
+    def _as_sequence(self, ids: Tensor) -> Tensor:
+        features = KeyedJaggedTensor([self.name], ids, lengths=ids.new_full((1,), len(ids)))
+        context = self.module.create_context()
+        asked = self.module.input_dist(context, features).wait().wait()
+        (rows,) = self.module.compute(context, asked)
+        if self.weight_decay and rows.requires_grad:
+            # FBGEMM's CPU kernel ignores its own weight decay, so the owner of a row adds it to the
+            # gradient, shared among the ranks that asked for the row.
+            _, row, times = asked[0].values().unique(return_inverse=True, return_counts=True)
+            values, decay = rows.detach(), (self.weight_decay / times)[row, None]
+            rows.register_hook(lambda gradient: torch.addcmul(gradient, values, decay))
+        return self.module.output_dist(context, [rows]).wait()[self.name].values()
 
     def gather(self) -> Tensor:
         whole = self.shard.new_empty(len(self.shard) * self.world.size, self.shard.shape[1])
@@ -99,7 +142,7 @@ class ShardedTables(Tables):
     def __init__(
         self, specs: Mapping[str, TableSpec], config: LearnedConfig, seed: int, world: World
     ) -> None:
-        self._world, self._weight_decay = world, config.weight_decay
+        self._world, self.steps_in_backward = world, config.table_optimizer == "adagrad"
         on_host = fbgemm_gpu.__variant__ == "cpu" and dist.get_backend() != "gloo"
         group = dist.new_group(backend="gloo") if on_host else dist.group.WORLD
         self._tables = {name: _ShardedTable(name, spec, config, world, group) for name, spec in specs.items()}
@@ -129,17 +172,7 @@ class ShardedTables(Tables):
             # Gathering the shards is about three times as fast as looking up every row.
             self._gathered[name] = whole = table.gather().requires_grad_()
             return table.unpadded(whole)
-        rows = table.look_up(torch.arange(table.spec.rows) if ids is None else ids)
-        if table.fused and self._weight_decay:
-            # FBGEMM's CPU kernel ignores its own weight decay, so it goes into the gradient here.
-            decay = rows.detach() * (self._weight_decay * (1 if ids is None else self._shares(ids)))
-            rows.register_hook(lambda gradient: gradient + decay)
-        return rows
-
-    def _shares(self, ids: Tensor) -> Tensor:
-        """For each id, a weight whose mean over all ranks is 1, however many of them asked for it."""
-        asked, times = torch.cat(self._world.gather(ids.cpu())).unique(return_counts=True)
-        return (self._world.size / times[torch.searchsorted(asked, ids.cpu())]).to(ids.device)[:, None]
+        return table.look_up(torch.arange(table.spec.rows) if ids is None else ids)
 
     def _gradient(self, name: str) -> Tensor:
         table = self._tables[name]

@@ -28,6 +28,7 @@ class Tables(ABC):
     """`fetch`, `read` and `step` are collective: every rank calls them, in the same order."""
 
     adam: Adam | None = None
+    steps_in_backward = False
 
     @abstractmethod
     def held_rows(self, name: str) -> range:
@@ -83,25 +84,24 @@ class LocalTables(Tables):
         self._fetched[name] = ids, rows
         return rows
 
-    def _gradient(self, name: str) -> tuple[Tensor | None, Tensor]:
-        """The rows to step (None for all) and their gradient, averaged over the ranks."""
+    def _gradient(self, name: str) -> tuple[Tensor | None, Tensor, Tensor]:
+        """The rows to step (None for all), their values, and their gradient averaged over the ranks."""
         (ids, rows), weight, world = self._fetched.pop(name), self._weights[name], self._world
         gradient = gradient_of(rows)
         if ids is None or not (self.adam or world.size > 1):
-            return ids, world.mean(gradient)
-        gradient = world.mean(torch.zeros_like(weight).index_copy_(0, ids, gradient))
+            return ids, rows.detach(), world.mean(gradient)
+        gradient = world.mean(torch.zeros_like(weight).index_copy_(0, ids.long(), gradient))
         if self.adam:
-            return None, gradient
-        ids = world.sum(weight.new_zeros(len(weight)).index_fill_(0, ids, 1)).nonzero()[:, 0]
-        return ids, gradient[ids]
+            return None, weight, gradient
+        ids = world.sum(weight.new_zeros(len(weight)).index_fill_(0, ids.long(), 1)).nonzero()[:, 0]
+        return ids, weight[ids], gradient[ids]
 
     def step(self) -> None:
         if self.adam:
-            self.adam.step([self._gradient(name)[1] for name in self._weights])
+            self.adam.step([self._gradient(name)[2] for name in self._weights])
             return
         for name, weight in self._weights.items():
-            ids, gradient = self._gradient(name)
-            rows, config = slice(None) if ids is None else ids, self._config
-            rowwise_adagrad(
-                weight, self._squares[name], rows, gradient, config.adagrad_lr, config.weight_decay
-            )
+            ids, values, gradient = self._gradient(name)
+            ids = torch.arange(len(weight), device=weight.device) if ids is None else ids
+            gradient = gradient.add(values, alpha=self._config.weight_decay)
+            rowwise_adagrad(weight, self._squares[name], ids, gradient, self._config.adagrad_lr)

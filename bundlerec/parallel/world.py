@@ -7,10 +7,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from bundlerec.data.stream import share_of
 from bundlerec.errors import UserError
 
 T = TypeVar("T")
@@ -50,6 +52,11 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    def share(self, ids: np.ndarray) -> np.ndarray:
+        """This rank's part, as TorchRec splits rows."""
+        mine = share_of(len(ids), self.rank, self.size)
+        return ids[mine.start : mine.stop]
+
     def sum(self, tensor: Tensor) -> Tensor:
         """Sum over the ranks, in place."""
         if self.size > 1:
@@ -67,6 +74,13 @@ class World:
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and nothing on the others."""
+        values = [value] * self.size if self.is_main else []
+        if self.size > 1:
+            dist.gather_object(value, values or None, dst=0, group=self.host_group)
         return values
 
     @contextmanager

@@ -1,17 +1,30 @@
 """Checkpoints, stored by global row, so that any number of ranks and any layout can read them."""
 
+import logging
 import shutil
+import uuid
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
 
 from bundlerec.data.stream import share_of
-from bundlerec.errors import DivergedError, UserError
+from bundlerec.errors import DivergedError, NewerFormatError, UserError
 from bundlerec.parallel.world import World
-from bundlerec.storage import describe_files, publish, read_manifest, save_tensors, sync_files, write_manifest
+from bundlerec.storage import (
+    check_files,
+    describe_files,
+    publish,
+    read_manifest,
+    save_tensors,
+    sync_files,
+    write_manifest,
+)
 from bundlerec.training.learner import Piece
+
+log = logging.getLogger(__name__)
 
 KEPT = 2
 
@@ -34,7 +47,14 @@ class Checkpoints:
         return piece.tensor[mine.start - piece.rows.start : mine.stop - piece.rows.start], mine.start
 
     def save(self, step: int, pieces: Sequence[Piece], progress: dict[str, Any]) -> None:
-        world, draft = self._world, self._folder / "partial"
+        try:
+            self._write(self._folder / "partial", step, pieces, progress)
+        except (UserError, OSError):  # such as a full disk, which the half-written files should not keep full
+            self._world.on_main(lambda: shutil.rmtree(self._folder / "partial", ignore_errors=True))
+            raise
+
+    def _write(self, draft: Path, step: int, pieces: Sequence[Piece], progress: dict[str, Any]) -> None:
+        world = self._world
         ends = world.gather([piece.rows.stop if piece.rows is not None else 0 for piece in pieces])
         world.on_main(lambda: self._make_empty(draft))
         file, first_rows = draft / f"rank-{world.rank:05d}.safetensors", {}
@@ -57,9 +77,8 @@ class Checkpoints:
             write_manifest(draft, "checkpoint", {"progress": progress}, files)
             publish(draft, self._folder / f"step-{step:012d}")
             for old in self.saved()[:-KEPT]:
-                shutil.rmtree(
-                    old.rename(draft)
-                )  # renamed first, so that half of one is never taken for whole
+                # Renamed first, so that half of one is never taken for whole.
+                shutil.rmtree(old.rename(draft))
 
         world.on_main(commit)
 
@@ -69,17 +88,35 @@ class Checkpoints:
             shutil.rmtree(folder)
         folder.mkdir(parents=True)
 
-    def _newest(self) -> tuple[Path, dict[str, Any]] | None:
-        saved = self.saved()
-        try:
-            return (saved[-1], read_manifest(saved[-1], "checkpoint")) if saved else None
-        except UserError as error:
-            raise UserError(f"{error}. Delete {saved[-1]} to go on from the checkpoint before it") from error
+    def _verified(self, folder: Path) -> dict[str, Any]:
+        world = self._world
+        manifest = world.on_main(lambda: read_manifest(folder, "checkpoint", verify=False))
+        with world.together():
+            check_files(folder, dict(list(manifest["files"].items())[world.rank :: world.size]))
+        return manifest
+
+    def newest(self) -> tuple[Path, dict[str, Any]] | None:
+        """The newest whole checkpoint and its manifest. A damaged one above it is set aside."""
+        damaged: dict[Path, UserError] = {}
+        for folder in reversed(self._world.on_main(self.saved)):
+            try:
+                manifest = self._verified(folder)
+            except NewerFormatError:
+                raise
+            except UserError as error:
+                damaged[folder] = error
+                continue
+            for newer, cause in damaged.items():
+                log.warning("%s. Falling back to the checkpoint before it, %s", cause, folder.name)
+                self._world.on_main(partial(newer.rename, newer.with_name(f"damaged-{uuid.uuid4().hex[:8]}")))
+            return folder, manifest
+        for cause in damaged.values():
+            raise UserError(f"{cause}, and no checkpoint is whole. Delete {self._folder} to start again")
+        return None
 
     def load(self, pieces: Sequence[Piece]) -> dict[str, Any] | None:
         """Fill `pieces` from the newest checkpoint and return its progress, if there is one."""
-        newest = self._world.on_main(self._newest)
-        if newest is None:
+        if (newest := self.newest()) is None:
             return None
         folder, manifest = newest
         for name, entry in manifest["files"].items():

@@ -20,6 +20,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, SerializeAsAny, field
 
 from bundlerec.data.prepare import ItemHistory
 from bundlerec.errors import UserError
+from bundlerec.evaluation.evaluator import TEST_USERS
 from bundlerec.evaluation.metrics import METRICS
 from bundlerec.models import DEFAULT_MODEL, MODELS, model_class, model_config
 from bundlerec.models.base import ModelConfig
@@ -37,6 +38,11 @@ class TrainConfig(Settings):
         0, ge=0, lt=2**32, description="decides the initial weights, the order and all sampling"
     )
     epochs: PositiveInt = Field(200, description="the most epochs, over all phases")
+    epoch_steps: PositiveInt | None = Field(None, description="end an epoch, and validate, after this many")
+    valid_users: PositiveInt | None = Field(
+        20_000, description="size of the fixed sample that validates each epoch; null for all"
+    )
+    test_users: PositiveInt | None = Field(TEST_USERS, description="the same for the final figures")
     monitor: list[str] = Field(
         ["recall@20", "ndcg@20"],
         min_length=1,
@@ -150,5 +156,11 @@ def compose_config(overrides: Sequence[str]) -> TrainConfig:
             raise UserError(
                 f"{override.input_line} gives several values: add --multirun, or write a list as [a,b]"
             )
-    check_overrides(parsed)
-    return TrainConfig.from_values(_compose(overrides))
+    # Looking for an unknown key takes as long as composing, so it waits for a sign of one.
+    check_overrides([override for override in parsed if override.key_or_group in (*GROUPS, "model.name")])
+    try:
+        values = _compose(overrides)
+    except UserError:
+        check_overrides(parsed)
+        raise
+    return TrainConfig.from_values(values)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -11,20 +12,19 @@ from torch import Tensor
 from bundlerec.data.dataset import Dataset
 from bundlerec.data.prepare import open_dataset
 from bundlerec.errors import DivergedError, UserError
-from bundlerec.evaluation.evaluator import report
+from bundlerec.evaluation.evaluator import report, sampled
 from bundlerec.evaluation.metrics import METRICS
-from bundlerec.models import model_class
 from bundlerec.models.base import LearnedConfig
 from bundlerec.parallel.layout import Layout
 from bundlerec.parallel.world import World, join_world
-from bundlerec.serving.saved_model import MODEL_FOLDER, save_model
+from bundlerec.serving.saved_model import MODEL_FOLDER, save_model, scorer_of
 from bundlerec.storage import read_json, write_json
-from bundlerec.training.checkpoints import Checkpoints
 from bundlerec.training.config import TrainConfig, as_override, compose_config
 from bundlerec.training.learner import Learner
 from bundlerec.training.loop import Loop, Progress
 from bundlerec.training.monitoring import Curves, peak_memory
 from bundlerec.training.run_folder import claim
+from bundlerec.training.stopping import StopSignal
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,8 @@ def train(
     learns = isinstance(config.model, LearnedConfig)
     layout = config.parallel.resolved() if learns else Layout(tables="local", engine="plain")
     folder = Path(out).expanduser()
-    with join_world(config.device, layout.needs_group) as world, ExitStack() as held:
+    stop = StopSignal()
+    with stop.listening(), join_world(config.device, layout.needs_group) as world, ExitStack() as held:
         with world.together():
             layout.import_libraries(world)
             # One rank of each node checks the checksums for all of them.
@@ -58,18 +59,21 @@ def train(
         if world.on_main((folder / METRICS_FILE).exists):
             log.info("%s is already trained", folder)
         else:
-            _train(config, layout, dataset, folder, world)
+            _train(config, layout, dataset, folder, world, stop)
         return world.on_main(lambda: read_json(folder / METRICS_FILE))
 
 
-def _train(config: TrainConfig, layout: Layout, dataset: Dataset, folder: Path, world: World) -> None:
+def _train(
+    config: TrainConfig, layout: Layout, dataset: Dataset, folder: Path, world: World, stop: StopSignal
+) -> None:
     shop, name = dataset.shop, config.model.name
     log.info("%s on %d users, %d bundles and %d items", name, *map(len, shop.ids.values()))
-    checkpoints, loop = Checkpoints(folder / "checkpoints", world), None
+    loop = None
     if isinstance(config.model, LearnedConfig):
         log.info("%d x %s, %s tables, %s engine", world.size, world.device.type, layout.tables, layout.engine)
         learner = Learner(config.model, shop.relations, layout, config.seed, world)
-        loop = Loop(config, learner, dataset, checkpoints)
+        log.info("a step reads %s", "a sample of the graph" if learner.model.sampled else "the whole graph")
+        loop = Loop(config, learner, dataset, folder)
     progress = loop.progress if loop else Progress()
 
     with Curves(folder / "tensorboard", progress.step, world) as curves:
@@ -77,19 +81,22 @@ def _train(config: TrainConfig, layout: Layout, dataset: Dataset, folder: Path, 
             config.decisive(), [f"{group}/{m}" for group in ("best", "test") for m in METRICS]
         )
         tensors: dict[str, Tensor] = {}
+        files: Mapping[Tensor, Path] = {}
         if loop:
             try:
-                loop.run(curves)
+                with stop.deferred():
+                    loop.run(curves, stop)
             except DivergedError as error:
                 kept = (
                     f"The last good checkpoint is {saved[-1]}"
-                    if (saved := checkpoints.saved())
+                    if (saved := loop.checkpoints.saved())
                     else "No checkpoint was saved"
                 )
                 raise DivergedError(f"{error}, so training stopped. {kept}. Try a lower model.lr") from error
-            tensors = loop.export()[0]
+            tensors, files, *_ = loop.export()
 
-        results = report(model_class(name).scorer(config.model, shop.relations, tensors), shop, world)
+        scorer = scorer_of(config.model, shop.relations, tensors, world.device)
+        results = report(scorer, sampled(shop, config.test_users), world)
         curves.add("best", results["valid"], progress.step)
         curves.add("test", results["test"], progress.step)
 
@@ -102,5 +109,5 @@ def _train(config: TrainConfig, layout: Layout, dataset: Dataset, folder: Path, 
         "peak_memory": peak_memory(world),
         "curve": progress.curve,
     }
-    world.on_main(lambda: save_model(folder / MODEL_FOLDER, config.model, tensors, shop))
+    world.on_main(lambda: save_model(folder / MODEL_FOLDER, config.model, tensors, shop, files))
     world.on_main(lambda: write_json(folder / METRICS_FILE, metrics))  # last: it marks the run as finished

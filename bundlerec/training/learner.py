@@ -1,18 +1,22 @@
 """A model with its tables and its engine: one step, and the state that a step changes."""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from bundlerec.data.shards import Records
+from bundlerec.data.shards import Records, select
 from bundlerec.data.shop import Relations
 from bundlerec.errors import DivergedError
 from bundlerec.models import model_class
-from bundlerec.models.base import LearnedConfig, Step, as_tensors
+from bundlerec.models.base import LearnedConfig, Loss, Plan, Step, Store, as_tensors, merged, rows_at
 from bundlerec.parallel.layout import Layout
+from bundlerec.parallel.optimizers import gradient_of
+from bundlerec.parallel.store import FileStore
 from bundlerec.parallel.world import World
 
 
@@ -24,59 +28,100 @@ class Piece(NamedTuple):
     rows: range | None  # global row numbers; None for a dense weight, which every rank holds whole
 
 
+class StepLosses(NamedTuple):
+    """The means over the whole batch. They stay on the device until read, since reading waits for it."""
+
+    step: int
+    names: list[str]
+    means: Tensor
+
+    def read(self) -> dict[str, float]:
+        means = dict(zip(self.names, self.means.tolist(), strict=True))
+        for name, mean in means.items():
+            if not math.isfinite(mean):
+                raise DivergedError(f"the {name} loss is {mean} at step {self.step}")
+        return means
+
+
+def _totals(losses: Mapping[str, Loss]) -> Tensor:
+    return torch.stack([loss.total for loss in losses.values()])
+
+
+def _sums_and_counts(losses: Mapping[str, Loss]) -> Tensor:
+    totals = _totals(losses).detach().double()
+    counts = [totals.new_zeros(()) + loss.terms for loss in losses.values()]
+    return torch.stack([totals, torch.stack(counts)])
+
+
 class Learner:
     def __init__(
         self, config: LearnedConfig, relations: Relations, layout: Layout, seed: int, world: World
     ) -> None:
-        self.config, self.world = config, world
+        self.config, self.world, self._layout = config, world, layout
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self.model = model_class(config.name)(config, relations)
         self.tables, self.engine = layout.place(self.model, config, seed, world)
 
-    def step(self, records: Records, step: Step) -> dict[str, float]:
-        """Train on this rank's part of a batch. Returns the losses of the whole batch."""
-        plan, device = self.model.plan(records, step), self.world.device
-        rows = {
-            name: self.tables.fetch(name, None if ids is None else torch.as_tensor(ids, device=device).long())
-            for name, ids in plan.rows.items()
+    def prepare(self, records: Records, step: Step) -> Plan:
+        """The sampling for this rank's part of a batch. It reads no weight, so it can run a step ahead."""
+        parts = np.array_split(np.arange(len(records["user"])), self._layout.accumulate)
+        plans = {
+            str(number): self.model.plan(records if len(parts) == 1 else select(records, part), step)
+            for number, part in enumerate(parts)
         }
-        losses = self.model.losses(rows, as_tensors(plan.inputs, device), step)
+        return as_tensors(merged(plans), self.world.device)
 
-        totals = torch.stack([loss.total for loss in losses.values()])
-        local = [
-            totals.detach().cpu().double(),
-            torch.tensor([float(loss.terms) for loss in losses.values()]),
-        ]
-        sums, terms = self.world.sum(torch.stack(local))
-        terms.clamp_(min=1)
-        means = dict(zip(losses, (sums / terms).tolist(), strict=True))
-        # All ranks see the same sums, and stop here together: a fused optimizer steps inside backward.
-        for name, mean in means.items():
-            if not math.isfinite(mean):
-                raise DivergedError(f"the {name} loss is {mean} at step {step.number + 1}")
+    def _losses(self, rows: Mapping[str, Tensor], part: Mapping[str, Any], step: Step) -> dict[str, Loss]:
+        with torch.autocast(self.world.device.type, torch.bfloat16, self._layout.precision == "bf16"):
+            mine = {name: rows_at(rows[name], places) for name, places in part["places"].items()}
+            return self.model.losses(mine, part["inputs"], step)
 
-        self.engine.backward(totals @ (self.world.size / terms).to(totals))
+    def step(self, plan: Plan, step: Step) -> StepLosses:
+        fetched = {name: self.tables.fetch(name, ids) for name, ids in plan.rows.items()}
+        parts = list(plan.inputs.values())
+        whole = len(parts) == 1
+        # Micro-batches add their gradients up on copies, so that a fused optimizer steps once.
+        rows = fetched if whole else {name: rows.detach().requires_grad_() for name, rows in fetched.items()}
+        # Each term's count over all ranks and parts must be known before any backward pass.
+        with torch.set_grad_enabled(whole):
+            losses = [self._losses(rows, part, step) for part in parts]
+        sums, counts = self.world.sum(torch.stack([_sums_and_counts(part) for part in losses]).sum(0))
+        report = StepLosses(step.number + 1, list(losses[0]), sums / counts.clamp_(min=1))
+        if self.world.size > 1 or self.tables.steps_in_backward:
+            report.read()  # all ranks see the same sums, and stop here together
+
+        for part in parts:
+            totals = _totals(losses[0] if whole else self._losses(rows, part, step))
+            self.engine.backward(totals @ (self.world.size / counts).to(totals))
+        for name in () if whole else fetched:
+            fetched[name].backward(gradient_of(rows[name]))
         self.engine.step()
         self.tables.step()
-        return means
+        return report
 
-    def pieces(self) -> Iterator[Piece]:
-        """Live views of the weights and of their optimizer state."""
+    def _table_pieces(self) -> Iterator[Piece]:
         for name in self.model.tables:
             for part, tensor in self.tables.state(name).items():
                 yield Piece(f"tables/{name}/{part}", tensor, self.tables.held_rows(name))
-        for name, state in self.engine.state().items():
-            for part, tensor in state.items():
-                yield Piece(f"dense/{name}/{part}", tensor, None)
 
     def weights(self) -> list[Piece]:
-        return [piece for piece in self.pieces() if piece.name.endswith("/weight")]
+        """Live views. After writing to them, call `engine.adopt`."""
+        tables = [piece for piece in self._table_pieces() if piece.name.endswith("/weight")]
+        return tables + [Piece(f"dense/{n}/weight", w.detach(), None) for n, w in self.engine.weights.items()]
 
-    def set_steps(self, steps: int) -> None:
+    def pieces(self) -> list[Piece]:
+        """The weights and their optimizer state. This is collective. After writing to them, call `adopt`."""
+        dense = [Piece(f"dense/{name}", tensor, None) for name, tensor in self.engine.state().items()]
+        return [*self._table_pieces(), *dense]
+
+    def adopt(self, pieces: Sequence[Piece], steps: int) -> None:
+        self.engine.adopt({piece.name.removeprefix("dense/"): piece.tensor for piece in pieces})
         for adam in filter(None, [self.tables.adam, *self.engine.adams]):
             adam.set_steps(steps)
 
-    @torch.no_grad()
-    def export(self) -> dict[str, Tensor]:
-        return self.model.export(self.tables.read)
+    def store(self, scratch: Path, users: np.ndarray | None = None) -> Store:
+        """For the model's `export`. Only `users`, if given, will be scored."""
+        if self.model.sampled:
+            return FileStore(self.tables, self.world, scratch, users)
+        return Store(lambda name: self.tables.read(name, None))

@@ -1,29 +1,48 @@
 """Epochs, validation, early stopping, phases and checkpoints, for every model and every layout."""
 
 import logging
+import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from bundlerec.data.csr import Csr
 from bundlerec.data.dataset import Dataset
-from bundlerec.data.stream import batches
-from bundlerec.evaluation.evaluator import Evaluator
+from bundlerec.data.stream import batches, prefetched
+from bundlerec.errors import Stopped
+from bundlerec.evaluation.evaluator import Evaluator, sample_of
 from bundlerec.evaluation.mixing import MixFitter, split_validation
-from bundlerec.models.base import Step
+from bundlerec.models.base import Plan, Step
 from bundlerec.models.mixture import MIX, Mixture
 from bundlerec.models.scoring import Scorer
+from bundlerec.serving.saved_model import scorer_of
 from bundlerec.training.checkpoints import Checkpoints
 from bundlerec.training.config import TrainConfig
-from bundlerec.training.learner import Learner, Piece
+from bundlerec.training.learner import Learner, Piece, StepLosses
 from bundlerec.training.monitoring import Curves, peak_memory
+from bundlerec.training.run_folder import CHECKPOINT_FOLDER, SCRATCH_FOLDER
+from bundlerec.training.stopping import StopSignal
 
 log = logging.getLogger(__name__)
+
+GPU_STEPS_UNREAD = 32
+SAVING_SHARE = 0.1  # large checkpoints are spaced so that they take at most this much of the time
+
+
+class Exported(NamedTuple):
+    tensors: dict[str, Tensor]
+    files: Mapping[Tensor, Path]
+    scorer: Scorer
+    answers: Csr  # the validation pairs that played no part in the scorer
 
 
 @dataclass
@@ -42,14 +61,16 @@ class Progress:
 
 
 class Loop:
-    def __init__(
-        self, config: TrainConfig, learner: Learner, dataset: Dataset, checkpoints: Checkpoints
-    ) -> None:
-        self._config, self._learner, self._checkpoints = config, learner, checkpoints
+    def __init__(self, config: TrainConfig, learner: Learner, dataset: Dataset, folder: Path) -> None:
+        self._config, self._learner, self._scratch = config, learner, folder / SCRATCH_FOLDER
+        self.checkpoints = Checkpoints(folder / CHECKPOINT_FOLDER, learner.world)
         self._world, self._phases = learner.world, learner.model.phases
         self._shards = dataset.streams[learner.model.stream]
         self._batch_size = learner.config.batch_size_for(self._shards.records)
-        self._valid = dataset.shop.held_out["valid"]
+        self._epoch_records = min(
+            self._shards.records, self._batch_size * (config.epoch_steps or sys.maxsize)
+        )
+        self._valid = sample_of(dataset.shop.held_out["valid"], config.valid_users)
         # Where the answers are mostly new bundles, a model that ranks those below the old ones scores zero
         # at every epoch. How well it ranks them among themselves then still tells the epochs apart.
         unsold = dataset.shop.relations.never_bought
@@ -57,13 +78,14 @@ class Loop:
         self._best = self._copy_of_weights("best")
         self._mean = self._copy_of_weights("mean") if learner.config.averaging else []
 
-        stored = checkpoints.load(self._state())
+        stored = self.checkpoints.load(state := self._state())
         self.progress = Progress(**stored or {})
         if stored:
-            learner.set_steps(self.progress.step)
+            learner.adopt(state, self.progress.step)
             log.info("resuming from step %d, in epoch %d", self.progress.step, self.progress.epoch + 1)
         self._saved_step, self._saved_at = self.progress.step, time.monotonic()
-        self._started = self._saved_at - self.progress.seconds
+        self._started, self._saving_seconds = self._saved_at - self.progress.seconds, 0.0
+        self._unread: list[StepLosses] = []
 
     def _copy_of_weights(self, label: str) -> list[Piece]:
         return [
@@ -74,64 +96,82 @@ class Loop:
     def _state(self) -> list[Piece]:
         return [*self._learner.pieces(), *self._best, *self._mean]
 
-    def run(self, curves: Curves) -> None:
+    def run(self, curves: Curves, stop: StopSignal) -> None:
         """Train to the end, and leave the best weights in the learner."""
         progress = self.progress
         while progress.epoch < self._config.epochs and progress.phase < len(self._phases):
-            self._train_epoch(curves)
+            self._train_epoch(curves, stop)
             self._validate(curves)
             # The first checkpoint comes early, so that a folder that cannot take one is found out early.
-            if progress.epoch == 1 or self._checkpoint_is_due():
-                self._save(curves)
-        if self._saved_step < progress.step:
-            self._save(curves)
+            self._save_if_due(curves, stop, progress.epoch == 1)
+        self._save_if_due(curves, stop, True)
         self._restore_best()
 
-    def export(self) -> tuple[dict[str, Tensor], Scorer, Csr]:
-        """The model's tensors, its scorer, and the validation pairs that played no part in either."""
-        model, tensors, answers = self._learner.model, self._learner.export(), self._valid
-        scorer = model.scorer(self._learner.config, model.relations, tensors)
+    def export(self, everyone: bool = True) -> Exported:
+        """Unless it is for `everyone`, it can score only the validation users, and only as known users."""
+        learner, answers = self._learner, self._valid
+        store = learner.store(self._scratch, None if everyone else np.flatnonzero(answers.lengths))
+        with torch.no_grad():
+            tensors = learner.model.export(store)
+        scorer = scorer_of(learner.config, learner.model.relations, tensors, self._world.device)
         if isinstance(scorer, Mixture):
             fitting, answers = split_validation(answers)
-            tensors[MIX] = scorer.weights = MixFitter(scorer, fitting, self._world).weights()
-        return tensors, scorer, answers
+            tensors[MIX] = scorer.weights = MixFitter(scorer, fitting, self._world).weights(unseen=everyone)
+        return Exported(tensors, store.files, scorer, answers)
 
-    def _train_epoch(self, curves: Curves) -> None:
-        progress, world, seed, records = self.progress, self._world, self._config.seed, self._shards.records
-        phase = self._phases[progress.phase]
+    def _prepared_steps(self) -> Iterator[tuple[Plan, Step, int]]:
+        progress, world, seed = self.progress, self._world, self._config.seed
         stream = batches(
             self._shards, self._batch_size, seed, progress.epoch, progress.offset, world.rank, world.size
         )
-        with tqdm(
+        count = -(-(self._epoch_records - progress.offset) // self._batch_size)
+        for number, batch in enumerate(islice(stream, count), progress.step):
+            step = Step(seed, number, self._phases[progress.phase])
+            yield self._learner.prepare(batch.records, step), step, batch.size
+
+    def _train_epoch(self, curves: Curves, stop: StopSignal) -> None:
+        progress, world = self.progress, self._world
+        bar = tqdm(
             desc=f"epoch {progress.epoch + 1}",
             initial=progress.offset,
-            total=records,
+            total=self._epoch_records,
             unit=f" {self._learner.model.stream}",
             leave=False,
             disable=None if self._config.progress and world.is_main else True,
-        ) as bar:
+        )
+        with bar, closing(prefetched(self._prepared_steps())) as steps:
             began = time.monotonic()
-            for batch in stream:
-                losses = self._learner.step(batch.records, Step(seed, progress.step, phase))
+            for plan, step, size in steps:
+                self._unread.append(self._learner.step(plan, step))
                 progress.step += 1
-                progress.offset += batch.size
-                curves.add("loss", losses | {"total": sum(losses.values())}, progress.step)
-                curves.add(
-                    "speed", {"records_per_second": batch.size / (time.monotonic() - began)}, progress.step
-                )
-                bar.set_postfix(losses, refresh=False)
-                bar.update(batch.size)
-                if progress.offset < records and self._checkpoint_is_due():
-                    self._save(curves)
+                progress.offset += size
+                if world.device.type == "cpu" or len(self._unread) == GPU_STEPS_UNREAD:
+                    bar.set_postfix(self._read_losses(curves), refresh=False)
+                curves.add("speed", {"records_per_second": size / (time.monotonic() - began)}, progress.step)
+                bar.update(size)
+                if progress.offset < self._epoch_records:
+                    self._save_if_due(curves, stop)
                 began = time.monotonic()
+        self._read_losses(curves)
         progress.epoch += 1
         progress.offset = 0
+
+    def _read_losses(self, curves: Curves) -> dict[str, float]:
+        losses: dict[str, float] = {}
+        while self._unread:
+            report = self._unread.pop(0)
+            losses = report.read()
+            curves.add("loss", losses | {"total": sum(losses.values())}, report.step)
+        return losses
 
     @contextmanager
     def _averaged_weights(self) -> Iterator[None]:
         """Add this epoch's weights to their running mean, and put the mean in their place for a while."""
         pairs = list(zip(self._mean, self._learner.weights(), strict=False))
-        decay, latest = self._learner.config.averaging, [live.tensor.clone() for _, live in pairs]
+        decay, latest = (
+            self._learner.config.averaging,
+            [live.tensor.to("cpu", copy=True) for _, live in pairs],
+        )
         for mean, live in pairs:
             mean.tensor.lerp_(live.tensor.cpu(), (1 - decay) / (1 - decay**self.progress.epoch))
             live.tensor.copy_(mean.tensor)
@@ -142,7 +182,7 @@ class Loop:
     def _validate(self, curves: Curves) -> None:
         progress, learner = self.progress, self._learner
         with self._averaged_weights():
-            _, scorer, answers = self.export()
+            *_, scorer, answers = self.export(everyone=False)
             evaluator = Evaluator(learner.model.relations, answers, self._world)
             metrics = evaluator.measure(scorer)
             among_new = {} if self._new_bundles is None else evaluator.measure(scorer, self._new_bundles)
@@ -171,12 +211,22 @@ class Loop:
     def _restore_best(self) -> None:
         for best, live in zip(self._best, self._learner.weights(), strict=True):
             live.tensor.copy_(best.tensor)
+        self._learner.engine.adopt()
 
-    def _checkpoint_is_due(self) -> bool:
-        return self._world.any(time.monotonic() - self._saved_at >= self._config.checkpoint_seconds)
-
-    def _save(self, curves: Curves) -> None:
-        curves.flush()
-        self.progress.seconds = time.monotonic() - self._started
-        self._checkpoints.save(self.progress.step, self._state(), asdict(self.progress))
-        self._saved_step, self._saved_at = self.progress.step, time.monotonic()
+    def _save_if_due(self, curves: Curves, stop: StopSignal, always: bool = False) -> None:
+        """The ranks decide together, so a signal to any one of them saves all at the same step."""
+        wait = self._config.checkpoint_seconds
+        late = time.monotonic() - self._saved_at >= (wait and max(wait, self._saving_seconds / SAVING_SHARE))
+        due, stopping = self._world.sum(torch.tensor([int(late or always), int(stop.received)])).tolist()
+        if (due or stopping) and self._saved_step < self.progress.step:
+            self._read_losses(curves)
+            curves.flush()
+            began = time.monotonic()
+            self.progress.seconds = began - self._started
+            self.checkpoints.save(self.progress.step, self._state(), asdict(self.progress))
+            self._saved_step, self._saved_at = self.progress.step, time.monotonic()
+            self._saving_seconds = self._saved_at - began
+        if stopping:
+            raise Stopped(
+                f"stopped by a signal, and saved step {self.progress.step}; the same command resumes"
+            )

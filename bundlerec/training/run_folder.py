@@ -13,6 +13,7 @@ from bundlerec.storage import drafted
 from bundlerec.training.config import TrainConfig
 
 CONFIG_FILE = "config.yaml"
+CHECKPOINT_FOLDER, SCRATCH_FOLDER = "checkpoints", ".scratch"
 LOCK_FILE = ".lock"
 REMEDY = "Choose another out=, or delete that folder"
 
@@ -65,4 +66,5 @@ def claim(folder: Path, config: TrainConfig, data: str, fingerprint: str) -> Ite
                 draft.write_text(yaml.safe_dump(values, sort_keys=False), encoding="utf-8")
         yield
     finally:
+        shutil.rmtree(folder / SCRATCH_FOLDER, ignore_errors=True)
         lock.release()

@@ -1,0 +1,48 @@
+"""Whether a step reads the whole graph and every row, or a sample round its batch."""
+
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import Field, PositiveInt
+
+from bundlerec.data.shop import Relations
+from bundlerec.graph.sampling import Fanout, renumbered
+from bundlerec.models.base import Step
+from bundlerec.models.candidates import CandidateSampler, log_prior
+from bundlerec.randomness import hashed
+from bundlerec.settings import Settings
+
+# Up to about here a whole step costs no more than a sampled one, and it is exact.
+MAX_WHOLE_IDS, MAX_WHOLE_PAIRS = 250_000, 5_000_000
+
+
+class GraphChoice(Settings):
+    graph: Literal["auto", "whole", "sampled"] = Field(
+        "auto", description=f"auto samples above {MAX_WHOLE_IDS:,} ids or {MAX_WHOLE_PAIRS:,} pairs"
+    )
+
+    def is_sampled(self, relations: Relations) -> bool:
+        if self.graph != "auto":
+            return self.graph == "sampled"
+        pairs = relations.user_bundle.pairs + relations.user_item.pairs + relations.bundle_item.pairs
+        return (
+            relations.users + relations.bundles + relations.items > MAX_WHOLE_IDS or pairs > MAX_WHOLE_PAIRS
+        )
+
+
+class SamplingSettings(Settings):
+    fanout: PositiveInt | None = Field(64, description="on a sampled graph, neighbours kept; null keeps all")
+    bundle_samples: PositiveInt | None = Field(
+        512, description="on a sampled graph, bundles drawn as a step's negatives; null as on a whole one"
+    )
+
+    def fanout_at(self, step: Step, site: str) -> Fanout:
+        return Fanout(self.fanout, hashed(step.seed, step.number, site))
+
+    def bundle_sampler(self, relations: Relations) -> CandidateSampler:
+        return CandidateSampler("bundles", log_prior(relations.bundle_user.lengths), self.bundle_samples)
+
+
+def rows_named(sampled: bool, **parts: Any) -> tuple[np.ndarray | None, dict[str, Any]]:
+    """The rows of one table to fetch, and the parts as places among them."""
+    return renumbered(**parts) if sampled else (None, parts)

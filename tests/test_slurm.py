@@ -1,0 +1,64 @@
+"""The sbatch scripts on real SLURM."""
+
+import re
+
+import pytest
+
+import bundlerec
+from tests.cluster import started_cluster, wait_until
+from tests.support import assert_same_run, metrics_of, need_distributed
+
+TWO_NODES = ["--nodes=2"]
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    need_distributed()
+    with started_cluster(tmp_path_factory.mktemp("slurm")) as cluster:
+        yield cluster
+
+
+def test_a_job_that_is_warned_and_then_preempted_ends_as_an_unbroken_one(slurm, data, tmp_path):
+    settings = ["model=joint", f"data={data}", "epochs=6", "model.dim=16"]
+    job = slurm.submit("train.sbatch", *settings, f"out={tmp_path}/broken", options=TWO_NODES)
+
+    def interrupt(epoch, times, *command):
+        wait_until(lambda: f"epoch {epoch} " in slurm.log(job), lambda: slurm.log(job))
+        slurm(*command)
+        wait_until(lambda: slurm.facts(job)["Restarts"] == str(times), lambda: slurm.log(job))
+        slurm.wait_for(job, "PENDING")
+        slurm("scontrol", "update", "job", job, "StartTime=now")  # else it waits two minutes
+
+    interrupt(1, 1, "scancel", "--batch", "--signal=USR1", job)  # as before the time limit
+    interrupt(3, 2, "sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true")  # SIGTERM
+    slurm.wait_for(job, "COMPLETED")
+    saved, resumed = (
+        re.findall(rf"{what} step (\d+)", slurm.log(job)) for what in ("saved", "resuming from")
+    )
+    assert len(saved) == 2 and saved == resumed, slurm.log(job)
+    assert "2 x cpu, torchrec tables, deepspeed engine" in slurm.log(job)
+
+    slurm.wait_for(
+        slurm.submit("train.sbatch", *settings, f"out={tmp_path}/whole", options=TWO_NODES), "COMPLETED"
+    )
+    assert_same_run(tmp_path / "broken", tmp_path / "whole")
+
+
+def test_a_cancelled_job_saves_and_stays_cancelled(slurm, data, tmp_path):
+    embedded = ["parallel.tables=local", "parallel.engine=plain"]
+    job = slurm.submit("train.sbatch", f"data={data}", f"out={tmp_path}", "model.patience=999", *embedded)
+    wait_until(lambda: "epoch 1 " in slurm.log(job), lambda: slurm.log(job))
+    slurm("scancel", job)
+    slurm.wait_for(job, "CANCELLED")
+    assert "saved step" in slurm.log(job) and "requeueing" not in slurm.log(job)
+
+
+def test_an_array_trains_each_line(slurm, data, tmp_path):
+    (tmp_path / "sweep.txt").write_bytes(b"model=popularity\r\nmodel=overlap monitor=[ndcg@20]\r\n")
+    arguments = [tmp_path / "sweep.txt", tmp_path / "runs", f"data={data}"]
+    job = slurm.submit("sweep.sbatch", *arguments, options=["--array=1-3"])
+    for task, state in {1: "COMPLETED", 2: "COMPLETED", 3: "FAILED"}.items():
+        slurm.wait_for(f"{job}_{task}", state)
+    assert [metrics_of(tmp_path / "runs" / n)["model"] for n in "12"] == ["popularity", "overlap"]
+    assert len(bundlerec.compare(tmp_path / "runs")) == 2
+    assert "line 3 of" in slurm.log(job)
