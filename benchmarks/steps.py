@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from bundlerec.data.prepare import open_dataset
-from bundlerec.data.stream import batches
+from bundlerec.data.stream import batches, prefetched
 from bundlerec.models.base import Step
-from bundlerec.parallel.layout import Layout
 from bundlerec.parallel.world import World, choose_device
+from bundlerec.training.allocator import reusing_memory
 from bundlerec.training.config import compose_config
 from bundlerec.training.learner import Learner
 from bundlerec.training.monitoring import peak_memory
@@ -47,20 +47,40 @@ def usual_steps(dataset, world, baseline, overrides, seed=0):
             yield model if start + size >= sales.pairs else None
 
 
+def learner_steps(learner, dataset):
+    """Yields each step's plan, after the step. Reading and sampling run ahead, as in training."""
+    shards, world = dataset.streams[learner.model.stream], learner.world
+    size = learner.config.batch_size_for(shards.records)
+    epochs = (batches(shards, size, 0, epoch, 0, world.rank, world.size) for epoch in itertools.count())
+    numbered = zip(
+        itertools.chain.from_iterable(epochs), (Step(0, n, "") for n in itertools.count()), strict=False
+    )
+    with reusing_memory():
+        for plan, step in prefetched(
+            (learner.prepare(batch.records, step), step) for batch, step in numbered
+        ):
+            learner.step(plan, step)
+            yield plan
+
+
 def our_steps(dataset, world, overrides):
-    config, shards = compose_config(overrides).model, dataset.streams["pairs"]
-    learner = Learner(config, dataset.shop.relations, Layout().resolved(), 0, world)
-    epochs = (batches(shards, config.batch_size_for(shards.records), 0, epoch) for epoch in itertools.count())
-    for number, batch in enumerate(itertools.chain.from_iterable(epochs)):
-        step = Step(0, number, "uniform")
-        yield learner.step(learner.prepare(batch.records, step), step)
+    config = compose_config(overrides)
+    return learner_steps(
+        Learner(config.model, dataset.shop.relations, config.parallel.resolved(), 0, world), dataset
+    )
+
+
+def timed(steps, device):
+    """The median time of a step, with reading the batch and sampling included, and what the last yielded."""
+    clock = []
+    for value in itertools.islice(steps, WARM_UP_STEPS + TIMED_STEPS):  # noqa: B007
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        clock.append(time.perf_counter())
+    return statistics.median(np.diff(clock[WARM_UP_STEPS - 1 :])), value
 
 
 def step_seconds(data, steps, *arguments):
-    """The median, with reading the batch and sampling included."""
-    world, clock = World(choose_device("auto")), []
-    for _ in itertools.islice(steps(open_dataset(data), world, *arguments), WARM_UP_STEPS + TIMED_STEPS):
-        if world.device.type == "cuda":
-            torch.cuda.synchronize()
-        clock.append(time.perf_counter())
-    return statistics.median(np.diff(clock[WARM_UP_STEPS - 1 :])), peak_memory(world)["host_mb"]
+    world = World(choose_device("auto"))
+    seconds, _ = timed(steps(open_dataset(data), world, *arguments), world.device)
+    return seconds, peak_memory(world)["host_mb"]

@@ -68,7 +68,7 @@ def test_a_signal_saves_the_step_in_hand(cli, data, run, tmp_path, monkeypatch, 
 def test_a_full_disk_keeps_the_previous_checkpoint(data, run, tmp_path):
     isolated = ["unshare", "--mount", *([] if os.geteuid() == 0 else ["--map-root-user"]), "bash", "-c"]
     (tmp_path / "disk").mkdir()
-    mount = f"mount -t tmpfs -o size=1700k none {tmp_path}/disk"  # one checkpoint fits, and two do not
+    mount = f"mount -t tmpfs -o size=1100k none {tmp_path}/disk"  # one checkpoint fits, and two do not
     need(run_process([*isolated, mount]).returncode == 0, "needs a mount namespace")
     train = f"{' '.join(BUNDLEREC)} train model=bgcn data={data} device=cpu out={tmp_path}/disk/run"
     job = run_process([*isolated, f"{mount}; {train}; echo $?; cp -r {tmp_path}/disk/run {tmp_path}"])

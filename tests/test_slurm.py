@@ -27,7 +27,7 @@ def test_a_job_that_is_warned_and_then_preempted_ends_as_an_unbroken_one(slurm, 
         slurm(*command)
         wait_until(lambda: slurm.facts(job)["Restarts"] == str(times), lambda: slurm.log(job))
         slurm.wait_for(job, "PENDING")
-        slurm("scontrol", "update", "job", job, "StartTime=now")  # else it waits two minutes
+        slurm("scontrol", "update", "job", job, "StartTime=now+3")  # not two minutes; sooner is refused
 
     interrupt(1, 1, "scancel", "--batch", "--signal=USR1", job)  # as before the time limit
     interrupt(3, 2, "sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true")  # SIGTERM

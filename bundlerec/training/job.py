@@ -19,6 +19,7 @@ from bundlerec.parallel.layout import Layout
 from bundlerec.parallel.world import World, join_world
 from bundlerec.serving.saved_model import MODEL_FOLDER, save_model, scorer_of
 from bundlerec.storage import read_json, write_json
+from bundlerec.training.allocator import reusing_memory
 from bundlerec.training.config import TrainConfig, as_override, compose_config
 from bundlerec.training.learner import Learner
 from bundlerec.training.loop import Loop, Progress
@@ -59,6 +60,7 @@ def train(
         if world.on_main((folder / METRICS_FILE).exists):
             log.info("%s is already trained", folder)
         else:
+            held.enter_context(reusing_memory())
             _train(config, layout, dataset, folder, world, stop)
         return world.on_main(lambda: read_json(folder / METRICS_FILE))
 

@@ -181,6 +181,7 @@ class Loop:
 
     def _validate(self, curves: Curves) -> None:
         progress, learner = self.progress, self._learner
+        began = time.monotonic()
         with self._averaged_weights():
             *_, scorer, answers = self.export(everyone=False)
             evaluator = Evaluator(learner.model.relations, answers, self._world)
@@ -188,9 +189,8 @@ class Loop:
             among_new = {} if self._new_bundles is None else evaluator.measure(scorer, self._new_bundles)
         phase = self._phases[progress.phase]
         progress.seconds = time.monotonic() - self._started
-        progress.curve.append(
-            {"epoch": progress.epoch, "phase": phase, "seconds": progress.seconds, **metrics}
-        )
+        times = {"seconds": progress.seconds, "validation_seconds": time.monotonic() - began}
+        progress.curve.append({"epoch": progress.epoch, "phase": phase, **times, **metrics})
         curves.add("valid", metrics, progress.step)
         curves.add("valid_among_new_bundles", among_new, progress.step)
         curves.add("memory", peak_memory(self._world), progress.step)

@@ -1,0 +1,179 @@
+"""The sampled path on a generated shop of 2 million users, and on one a tenth of that.
+
+python -m benchmarks.scale --folder FOLDER [--only steps ranks training youshu] [--models pooled ...]
+
+It needs two idle cores, the `distributed` extra and 15 GB in FOLDER, and runs on the CPU.
+"""
+
+import argparse
+import os
+import shutil
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import bundlerec
+from benchmarks.steps import learner_steps, timed
+from benchmarks.support import Targets, describe_machine, in_new_process
+from bundlerec.data.dataset import Dataset, write_dataset
+from bundlerec.data.generated import ShopShape, generate_shop
+from bundlerec.models.clusters import Clusters, nearest_among
+from bundlerec.parallel.world import join_world
+from bundlerec.training.config import compose_config
+from bundlerec.training.learner import Learner
+from tests.ranks import on_ranks
+
+# Draws repeat, so these give 5.1 and 51 million distinct interactions.
+SHOPS = {
+    name: ShopShape(200_000 * k, 20_000 * k, 100_000 * k, 1_050_000 * k, 4_100_000 * k, bundle_size=10)
+    for name, k in {"tenth": 1, "full": 10}.items()
+}
+# Enough to pass `popularity`. BGCN starts with no prior, and has to learn popularity too.
+TRAINING_STEPS = {"bgcn": 800, "bridge": 60, "pooled": 200, "joint": 60}
+SAMPLED = ["model.graph=sampled", "device=cpu"]
+USERS = 2000
+# Ten times the data takes a linear job ten times as long, and a quadratic one a hundred.
+MOST_GROWTH = 30
+
+
+def prepare(shape, folder):
+    shop = generate_shop(shape)
+    shutil.rmtree(folder, ignore_errors=True)
+    began = time.perf_counter()
+    write_dataset(shop, folder)
+    return time.perf_counter() - began
+
+
+def cluster_seconds(data):
+    """Building the item graph, once; and finding 1,000 anchors' clusters, as steps do with their own rows."""
+    relations, began = Dataset(data, verify=False).shop.relations, time.perf_counter()
+    clusters = Clusters(relations, 1, 16, sampled=True)
+    building = time.perf_counter() - began
+    anchors, vectors = relations.user_item.indices[:1000].astype(int), torch.randn(relations.items, 64)
+    began = time.perf_counter()
+    nearest_among(vectors, torch.from_numpy(clusters.surroundings(anchors, np.arange(1000), 64)), 16)
+    return building, time.perf_counter() - began
+
+
+def on_own_core():
+    torch.set_num_threads(1)
+    os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[int(os.environ.get("LOCAL_RANK", 0))]])
+
+
+def step_figures(data, settings):
+    on_own_core()
+    config, dataset = compose_config([*settings, *SAMPLED]), Dataset(data, verify=False)
+    with join_world("cpu") as world:
+        learner = Learner(config.model, dataset.shop.relations, config.parallel.resolved(), 0, world)
+        seconds, plan = timed(learner_steps(learner, dataset), world.device)
+        states = [state for name in plan.rows for state in learner.tables.state(name).values()]
+        return {
+            "seconds": seconds,
+            "records": config.model.batch_size,
+            "rows": sum(map(len, plan.rows.values())),
+            "row_mb": sum(len(ids) * learner.model.tables[n].width for n, ids in plan.rows.items()) * 4e-6,
+            "table_mb": sum(state.untyped_storage().nbytes() for state in states) / 1e6,
+        }
+
+
+def steps(folder, model, targets):
+    per_row = []
+    for shop in SHOPS:
+        step = in_new_process(step_figures, folder / shop, [f"model={model}"])
+        per_row.append(step["seconds"] / step["rows"] * 1e6)
+        print(
+            f"{model}, {shop}: {step['seconds'] * 1000:.0f} ms, {step['rows']:,} rows, {per_row[-1]:.2f} us"
+        )
+    targets.check(f"{model}, growth of the time for a row", per_row[1] / per_row[0], at_most=1.5)
+
+
+def ranks(folder, model, targets):
+    for times in (1, 4):
+        batch = times * compose_config([f"model={model}"]).model.batch_size
+        given = folder / "full", [f"model={model}", f"model.batch_size={batch}"]
+        (one,), two = (on_ranks(size, step_figures, *given) for size in (1, 2))
+        rates = [
+            step["records"] / step["seconds"] for step in (in_new_process(step_figures, *given), one, two[0])
+        ]
+        print(
+            f"{model}, batch {batch}: records/s {rates[0]:,.0f} embedded, {rates[1]:,.0f} on 1 rank, "
+            f"{rates[2]:,.0f} on 2; each gets {two[0]['row_mb']:.1f} MB, holds {two[0]['table_mb']:.0f} MB"
+        )
+        targets.check(f"{model}, batch {batch}, 2 ranks against 1", rates[2] / rates[1], at_least=1.5)
+    share = max(rank["table_mb"] for rank in two) / one["table_mb"]
+    targets.check(f"{model}, a rank's share of the tables", share, at_most=0.5)
+
+
+def train_briefly(data, model, out):
+    limits = {"epochs": 1, "epoch_steps": TRAINING_STEPS[model], "valid_users": USERS, "test_users": USERS}
+    return bundlerec.train(*SAMPLED, model=model, data=data, out=out, **limits)
+
+
+def training(folder, model, targets):
+    validations = []
+    for shop in SHOPS:
+        shutil.rmtree(out := folder / "run", ignore_errors=True)
+        began, (metrics, _) = time.perf_counter(), on_ranks(2, train_briefly, folder / shop, model, out)
+        shutil.rmtree(out)
+        validations.append(metrics["curve"][0]["validation_seconds"])
+        recall, popular = (m["test"]["recall@20"] for m in (metrics, metrics["baselines"]["popularity"]))
+        print(
+            f"{model}, {shop}: {time.perf_counter() - began:.0f} s, validation {validations[-1]:.1f} s, "
+            f"Recall@20 {recall:.4f} (popularity {popular:.4f})"
+        )
+        targets.check(f"{model}, {shop}, recall over popularity's", recall / popular, at_least=1)
+    targets.check(f"{model}, growth of validation", validations[1] / validations[0], at_most=MOST_GROWTH)
+    # Mapped files count in each rank's peak, though the two share them.
+    targets.check(
+        f"{model}, GB, twice the larger rank's peak", metrics["peak_memory"]["host_mb"] / 500, at_most=12
+    )
+
+
+def youshu(folder, model, targets):
+    if model not in ("bgcn", "pooled"):
+        return
+    recalls = {}
+    for graph, tables in {"whole": "local", "sampled": "torchrec"}.items():
+        settings, found = [f"model={model}", f"model.graph={graph}", f"parallel.tables={tables}"], []
+        for seed in range(3):
+            metrics = bundlerec.train(
+                *settings, seed=seed, data="youshu", out=folder / f"{model}-{graph}-{seed}"
+            )
+            found.append(metrics["test"]["recall@20"])
+        recalls[graph] = statistics.mean(found)
+    print(f"{model} on Youshu: Recall@20 {recalls['whole']:.4f} whole, {recalls['sampled']:.4f} sampled")
+    targets.check(f"{model}, recall kept", recalls["sampled"] / recalls["whole"], at_least=0.97)
+
+
+def preparation(folder, targets):
+    seconds = [
+        (in_new_process(prepare, shape, folder / shop), *in_new_process(cluster_seconds, folder / shop))
+        for shop, shape in SHOPS.items()
+    ]
+    for name, (small, large) in zip(
+        ["preparing", "item graph", "clusters"], np.transpose(seconds), strict=True
+    ):
+        targets.check(f"{name}, {small:.3f} s and {large:.3f} s, growth", large / small, at_most=MOST_GROWTH)
+
+
+def main():
+    parts = {part.__name__: part for part in (steps, ranks, training, youshu)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", type=Path, required=True)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--models", nargs="+", choices=TRAINING_STEPS, default=list(TRAINING_STEPS))
+    options, targets = parser.parse_args(), Targets()
+    describe_machine()
+    if "steps" in options.only or not (options.folder / "full").exists():
+        preparation(options.folder, targets)
+    for part in options.only:
+        for model in options.models:
+            parts[part](options.folder, model, targets)
+    targets.finish()
+
+
+if __name__ == "__main__":
+    main()
