@@ -17,7 +17,7 @@ import torch
 
 import bundlerec
 from benchmarks.steps import learner_steps, timed
-from benchmarks.support import Targets, describe_machine, in_new_process
+from benchmarks.support import Targets, describe_machine, in_new_process, with_peak_memory
 from bundlerec.data.dataset import Dataset, write_dataset
 from bundlerec.data.generated import ShopShape, generate_shop
 from bundlerec.models.clusters import Clusters, nearest_among
@@ -31,7 +31,7 @@ SHOPS = {
     name: ShopShape(200_000 * k, 20_000 * k, 100_000 * k, 1_050_000 * k, 4_100_000 * k, bundle_size=10)
     for name, k in {"tenth": 1, "full": 10}.items()
 }
-# Enough to pass `popularity`. BGCN starts with no prior, and has to learn popularity too.
+# Enough to pass `popularity`.
 TRAINING_STEPS = {"bgcn": 800, "bridge": 60, "pooled": 200, "joint": 60}
 SAMPLED = ["model.graph=sampled", "device=cpu"]
 USERS = 2000
@@ -116,7 +116,8 @@ def training(folder, model, targets):
     validations = []
     for shop in SHOPS:
         shutil.rmtree(out := folder / "run", ignore_errors=True)
-        began, (metrics, _) = time.perf_counter(), on_ranks(2, train_briefly, folder / shop, model, out)
+        began = time.perf_counter()
+        (metrics, _), peak = with_peak_memory(on_ranks, 2, train_briefly, folder / shop, model, out)
         shutil.rmtree(out)
         validations.append(metrics["curve"][0]["validation_seconds"])
         recall, popular = (m["test"]["recall@20"] for m in (metrics, metrics["baselines"]["popularity"]))
@@ -126,10 +127,7 @@ def training(folder, model, targets):
         )
         targets.check(f"{model}, {shop}, recall over popularity's", recall / popular, at_least=1)
     targets.check(f"{model}, growth of validation", validations[1] / validations[0], at_most=MOST_GROWTH)
-    # Mapped files count in each rank's peak, though the two share them.
-    targets.check(
-        f"{model}, GB, twice the larger rank's peak", metrics["peak_memory"]["host_mb"] / 500, at_most=12
-    )
+    targets.check(f"{model}, peak GB of both ranks, mapped files included", peak / 1000, at_most=12)
 
 
 def youshu(folder, model, targets):

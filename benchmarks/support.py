@@ -3,8 +3,10 @@
 import multiprocessing
 import platform
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
+from contextlib import suppress
 
+import psutil
 import torch
 
 from bundlerec.parallel.world import choose_device
@@ -14,6 +16,17 @@ def in_new_process(function, *arguments):
     """Contenders share no allocator state, cache or memory peak."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def with_peak_memory(function, *arguments):
+    """Its result, and the most megabytes that its child processes held together. Shared pages count once."""
+    peak = 0
+    with ThreadPoolExecutor(1) as thread:
+        job = thread.submit(function, *arguments)
+        while not wait([job], timeout=1).done:
+            with suppress(psutil.Error):  # one has just ended
+                peak = max(peak, sum(p.memory_full_info().pss for p in psutil.Process().children(True)))
+        return job.result(), peak / 1e6
 
 
 def describe_machine():

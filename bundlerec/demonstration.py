@@ -12,7 +12,8 @@ from bundlerec.data.dataset import write_dataset
 from bundlerec.data.generated import ShopShape, generate_shop
 from bundlerec.errors import UserError
 from bundlerec.parallel.world import launched
-from bundlerec.serving.recommender import PathName, load
+from bundlerec.serving.recommender import PathName
+from bundlerec.serving.verbs import load
 from bundlerec.training.job import train
 
 SHOWN_USERS, SHOWN_BUNDLES, SHOWN_ITEMS = 3, 4, 5

@@ -11,9 +11,7 @@
 #
 # After SIGTERM or SIGUSR1, training saves a checkpoint and this exits with status 75.
 set -euo pipefail
-root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-python=${BUNDLEREC_VENV:-$root/.venv}/bin/python
-[[ -n ${BUNDLEREC_VENV:-} || -x $python ]] || python=python3
+source "$(dirname "${BASH_SOURCE[0]}")/python.sh"
 
 nodes=${NNODES:-1}
 if ((nodes > 1)) && [[ -z ${MASTER_ADDR:-} || -z ${NODE_RANK:-} ]]; then

@@ -3,7 +3,8 @@
 # BUNDLEREC_HOME    the checkout (default: the folder where sbatch ran)
 # BUNDLEREC_CACHE   where prepared data is; BUNDLEREC_VENV and the rest are those of launcher/node.sh
 set -euo pipefail
-launcher=$(dirname "${BASH_SOURCE[0]}")/../launcher/node.sh
+launcher=$(dirname "${BASH_SOURCE[0]}")/../launcher
+source "$launcher/python.sh"
 stopped=75  # the status of a job that a signal ended, and that can go on
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
@@ -25,14 +26,18 @@ requeue() {
     exit $stopped
 }
 
-# on_nodes COUNT VERB SETTING...
+# on_this_node VERB SETTING...
+on_this_node() {
+    "$python" -m bundlerec "$@"
+}
+
+# on_nodes VERB SETTING...
 on_nodes() {
-    local count=$1 status=0
-    shift
+    local count=$SLURM_JOB_NUM_NODES status=0
     $signalled && requeue
     # In the background, because bash runs no trap while it waits for a command in the foreground.
     NNODES=$count srun --nodes "$count" --ntasks "$count" --wait 60 \
-        bash -c 'NODE_RANK=$SLURM_PROCID exec "$@"' node "$launcher" "$@" &
+        bash -c 'NODE_RANK=$SLURM_PROCID exec "$@"' node "$launcher/node.sh" "$@" &
     while kill -0 $! 2>/dev/null; do wait $! || true; done
     wait $! || status=$?
     if ((status == stopped)) || { ((status)) && $signalled; }; then requeue; fi

@@ -18,4 +18,4 @@ if ((${#settings[@]} == 0)); then
     echo "$0: line $line of $file has no settings" >&2
     exit 2
 fi
-on_nodes "$SLURM_JOB_NUM_NODES" train "${@:3}" "${settings[@]}" "out=$runs/$line"
+on_nodes train "${@:3}" "${settings[@]}" "out=$runs/$line"

@@ -12,4 +12,4 @@
 #SBATCH --open-mode=append
 source "${BUNDLEREC_HOME:-$SLURM_SUBMIT_DIR}/slurm/job.sh"
 
-on_nodes "$SLURM_JOB_NUM_NODES" train "$@"
+on_nodes train "$@"

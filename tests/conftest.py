@@ -57,8 +57,19 @@ def run(data, tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def restore_logging():
+    """Undoes what the command line does to the logger."""
+
+    def restore():
+        logger = logging.getLogger("bundlerec")
+        logger.handlers, logger.propagate = [], True
+
+    return restore
+
+
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, restore_logging):
     """Runs the command line in this process, and returns its status, stdout and stderr."""
 
     def call(*words):
@@ -66,5 +77,4 @@ def cli(capsys):
         return main([str(word) for word in words]), *capsys.readouterr()
 
     yield call
-    logger = logging.getLogger("bundlerec")
-    logger.handlers, logger.propagate = [], True
+    restore_logging()

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,11 @@ import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import bundlerec
 from bundlerec.data.csr import Csr
+from bundlerec.data.dataset import Dataset
 from bundlerec.data.generated import ShopShape
-from bundlerec.data.shop import Relations
+from bundlerec.data.relations import Relations
 from bundlerec.models import MODELS
 from bundlerec.models.base import LearnedConfig
 
@@ -62,6 +65,25 @@ def dense(relation):
 
 def sparse(matrix):
     return Csr.from_pairs(*np.nonzero(matrix), np.shape(matrix))
+
+
+def imported(**settings):
+    with tempfile.TemporaryDirectory() as folder:
+        bundlerec.import_data(**settings, out=Path(folder, "data"))
+        return Dataset(Path(folder, "data")).shop
+
+
+def pairs_of(shop, name):
+    """A relation or a side, in the shop's own ids."""
+    relation, rows, columns = {
+        "train": (shop.relations.user_bundle, "user", "bundle"),
+        "user_item": (shop.relations.user_item, "user", "item"),
+        "bundle_item": (shop.relations.bundle_item, "bundle", "item"),
+        **{split: (pairs, "user", "bundle") for split, pairs in shop.held_out.items()},
+        **{f"{split} items": (pairs, "user", "item") for split, pairs in shop.held_items.items()},
+    }[name]
+    rows, columns = (shop.ids[kind].ids.to_pylist() for kind in (rows, columns))
+    return {(rows[row], columns[column]) for row, column in np.argwhere(dense(relation))}
 
 
 def awkward_relations(seed=0, users=9, bundles=8, items=12):

@@ -13,7 +13,8 @@ import bundlerec
 from bundlerec import UserError
 from bundlerec.data.dataset import write_dataset
 from bundlerec.data.generated import generate_shop
-from bundlerec.data.shop import Relations, Shop
+from bundlerec.data.relations import Relations
+from bundlerec.data.shop import Shop
 from bundlerec.evaluation.mixing import MixFitter, split_validation
 from bundlerec.evaluation.slices import AMONG_NEVER_BOUGHT, by_slice
 from bundlerec.models.hints import OVERLAP_SCALE, Hints

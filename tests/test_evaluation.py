@@ -7,7 +7,7 @@ from hypothesis.extra.numpy import arrays
 from sklearn.metrics import ndcg_score, recall_score
 
 from bundlerec import UserError
-from bundlerec.data.shop import Relations
+from bundlerec.data.relations import Relations
 from bundlerec.evaluation import topk
 from bundlerec.evaluation.evaluator import Evaluator
 from bundlerec.evaluation.metrics import CUTOFFS

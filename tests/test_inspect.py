@@ -5,7 +5,7 @@ import pytest
 import bundlerec
 from bundlerec.data.dataset import write_dataset
 from bundlerec.data.prepare import open_dataset
-from bundlerec.data.shop import Relations
+from bundlerec.data.relations import Relations
 from tests.support import dense, public_data
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from bundlerec.data.shop import Relations
+from bundlerec.data.relations import Relations
 from bundlerec.models.base import Step
 from bundlerec.models.negatives import WALK_ATTEMPTS, draw_negatives
 from tests.support import awkward_relations, dense, sparse

@@ -151,8 +151,7 @@ def test_neither_a_step_nor_an_export_makes_a_matrix_as_long_as_a_table(name, tm
     plan = learner.prepare(batch_for(learner.model, slice(0, 8)), STEP)
     with LargestMatrix() as largest:
         learner.step(plan, STEP)
-        with torch.no_grad():
-            exported = learner.model.export(learner.store(tmp_path / "scratch"))
+        exported, _ = learner.export(relations, tmp_path / "scratch")
     assert 0 < largest.rows < 9000
 
     for table, ids in plan.rows.items():

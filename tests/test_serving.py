@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 import bundlerec
 from bundlerec import UserError
 from bundlerec.data.dataset import write_dataset
-from bundlerec.data.shop import Relations
+from bundlerec.data.relations import Relations
 from bundlerec.data.vocabulary import Vocabulary
 from tests.support import dense, flip_a_bit, sparse
 
@@ -60,7 +60,7 @@ def test_recommendations_are_the_best_inner_products(run, shop):
 
 def test_by_default_a_user_is_offered_every_bundle_but_their_own(run, shop):
     has = sum(map(dense, (shop.relations.user_bundle, *shop.held_out.values())))
-    assert (as_matrix(bundlerec.recommend(run, k=10**9), shop) == 1 - has).all()
+    assert (as_matrix(bundlerec.recommend(run, k=10**4), shop) == 1 - has).all()
 
 
 def test_training_history_gives_the_lists_that_were_evaluated(run, shop):

@@ -62,3 +62,28 @@ def test_an_array_trains_each_line(slurm, data, tmp_path):
     assert [metrics_of(tmp_path / "runs" / n)["model"] for n in "12"] == ["popularity", "overlap"]
     assert len(bundlerec.compare(tmp_path / "runs")) == 2
     assert "line 3 of" in slurm.log(job)
+
+
+def test_the_nightly_job_publishes_or_else_keeps_yesterdays_table(slurm, tmp_path):
+    bundlerec.demo_export(tmp_path / "export")
+    table, tables = (
+        tmp_path / "top.csv",
+        [f"orders={tmp_path}/export/ord*", f"bundle_item={tmp_path}/export/catalogue.csv"],
+    )
+
+    def night(settings, state):
+        embedded = "parallel.tables=local parallel.engine=plain"
+        options = [f"--export=ALL,TRAIN_SETTINGS={settings} {embedded},RECOMMEND_SETTINGS=k=2"]
+        slurm.wait_for(
+            job := slurm.submit("nightly.sbatch", tmp_path / "work", table, *tables, options=options), state
+        )
+        return slurm.log(job)
+
+    night("model=pooled epochs=3", "COMPLETED")
+    published, latest = table.read_bytes(), (tmp_path / "work/latest").resolve()
+    bundlerec.recommend(latest / "refit", k=2, out=tmp_path / "expected.csv")
+    assert [line.split(b",")[:3] for line in published.splitlines()] == [
+        line.split(b",")[:3] for line in (tmp_path / "expected.csv").read_bytes().splitlines()
+    ]
+    assert "beats it on validation" in night("model=mfbpr model.lr=1e-9 epochs=1", "FAILED")
+    assert (table.read_bytes(), (tmp_path / "work/latest").resolve()) == (published, latest)

@@ -46,7 +46,10 @@ def test_the_hard_phase_starts_from_the_best_weights(data, tmp_path, monkeypatch
     def watch(learner, records, step):
         starts.setdefault(
             step.phase,
-            {name: vectors.clone() for name, vectors in learner.model.export(learner.store(None)).items()},
+            {
+                name: vectors.clone()
+                for name, vectors in learner.export(learner.model.relations, None)[0].items()
+            },
         )
         return step_once(learner, records, step)
 
@@ -76,7 +79,7 @@ def test_the_run_folder(run):
         [e["ndcg@20"] for e in metrics["curve"]]
     )
     assert len(logged["test/ndcg@20"]) == 1
-    (events,) = (run / "tensorboard").iterdir()
+    (events,) = (run / "tensorboard").glob("events.*")
     assert b"_hparams_/session_start_info" in events.read_bytes()
 
 

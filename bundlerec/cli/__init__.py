@@ -11,7 +11,22 @@ from types import ModuleType
 from bundlerec.cli.arguments import Arguments, suggestion
 from bundlerec.errors import Stopped, UserError
 
-VERBS = ("demo", "inspect", "train", "evaluate", "recommend", "generate", "compare", "doctor")
+VERBS = (
+    "demo",
+    "import",
+    "inspect",
+    "train",
+    "evaluate",
+    "check",
+    "refit",
+    "recommend",
+    "generate",
+    "similar",
+    "explain",
+    "vectors",
+    "compare",
+    "doctor",
+)
 # How long the other ranks of a node leave its first rank to report a mistake that they all met.
 DEFERENCE_SECONDS = 15
 

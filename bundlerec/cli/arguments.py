@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from bundlerec.errors import UserError
@@ -21,16 +22,39 @@ def _text(key: str, value: str) -> str:
     return value
 
 
-def _ids(key: str, value: str) -> list[str]:
+def _file_text(key: str, value: str) -> str:
+    try:
+        return Path(value.removeprefix("@")).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"cannot read {key}={value} as UTF-8 text: {error}") from None
+
+
+def _as_yaml(text: str) -> Any:
     import yaml
 
     try:
-        ids = yaml.load(value if value.startswith("[") else f"[{value}]", yaml.BaseLoader)
-    except yaml.YAMLError:
-        ids = None
-    if not ids or not isinstance(ids, list) or not all(isinstance(name, str) for name in ids):
+        return yaml.load(text, yaml.BaseLoader)  # which leaves every value as text
+    except (yaml.YAMLError, RecursionError):
+        return None
+
+
+def _are_ids(ids: Any) -> bool:
+    return isinstance(ids, list) and all(isinstance(name, str) for name in ids)
+
+
+def _ids(key: str, value: str) -> list[str]:
+    if value.startswith("@"):
+        return [line for line in _file_text(key, value).split("\n") if line.strip()]
+    if not (value and _are_ids(ids := _as_yaml(value if value.startswith("[") else f"[{value}]"))):
         raise UserError(f"cannot read {key}={value}: write {key}=[a,b], with odd ids in quotes")
     return ids
+
+
+def _named_ids(key: str, value: str) -> dict[str, list[str]]:
+    lists = _as_yaml(_file_text(key, value) if value.startswith("@") else value)
+    if not isinstance(lists, dict) or not all(map(_are_ids, lists.values())):
+        raise UserError(f"cannot read {key}={value}: write {key}='{{name: [a, b], other: [c, d]}}'")
+    return lists
 
 
 def _converted(convert: Callable[[str], Any], expected: str, key: str, value: str) -> Any:
@@ -40,7 +64,7 @@ def _converted(convert: Callable[[str], Any], expected: str, key: str, value: st
         raise UserError(f"{key}={value}: expected {expected}") from None
 
 
-TEXT, IDS = _text, _ids
+TEXT, IDS, NAMED_IDS = _text, _ids, _named_ids
 WHOLE = partial(_converted, int, "a whole number")
 NUMBER = partial(_converted, float, "a number")
 SWITCH = partial(_converted, lambda value: {"true": True, "false": False}[value.lower()], "true or false")

@@ -16,7 +16,7 @@ from typing import Any
 
 import bundlerec
 from bundlerec.cli.arguments import IDS, TEXT, Arguments, require
-from bundlerec.cli.printing import print_table
+from bundlerec.cli.printing import print_table, say
 
 HEADERS = ["group", "seeds", "mean", "spread", "95% by seed", "95% by user", "to the best", "95% paired", "p"]
 
@@ -30,4 +30,7 @@ def _shown(key: str, value: Any) -> Any:
 def run(arguments: Arguments) -> None:
     settings = arguments.only(runs=IDS, metric=TEXT, split=TEXT)
     require(settings, "runs")
-    print_table(HEADERS, [[_shown(*cell) for cell in row.items()] for row in bundlerec.compare(**settings)])
+    rows = bundlerec.compare(**settings)
+    print_table(HEADERS, [[_shown(*cell) for cell in row.items() if cell[0] != "leaks"] for row in rows])
+    if rows[0]["leaks"]:
+        say("\nLEAKED: the item history gives the held-out bundles away, so these figures measure copying.")

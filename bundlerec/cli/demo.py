@@ -1,8 +1,10 @@
 """Generate a small shop, train the default model on it, and show the results. Needs no network.
 
 usage: bundlerec demo [out=RUN] [key=value ...]
+       bundlerec demo export=FOLDER
 
-  out=  keep the run in this folder
+  export=  only write a generated shop's CSV files, on which to try `bundlerec import`
+  out=     keep the run in this folder
   The other settings are those of `bundlerec train`.
 
 example:
@@ -15,7 +17,11 @@ from bundlerec.cli.printing import print_arrow, print_metrics, say
 
 
 def run(arguments: Arguments) -> None:
-    paths, overrides = arguments.split(out=TEXT)
+    paths, overrides = arguments.split(out=TEXT, export=TEXT)
+    if "export" in paths:
+        bundlerec.demo_export(arguments.only(export=TEXT)["export"])
+        say(f"{paths['export']} holds orders.csv, catalogue.csv and products.csv. All of it is generated.")
+        return
     result = bundlerec.demo(*overrides, **paths)
     say("A generated shop. Each id starts with the taste planted in it, which the model cannot see.\n")
     print_metrics(result.metrics)

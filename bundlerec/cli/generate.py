@@ -9,6 +9,7 @@ usage: bundlerec generate run=RUN [users=[a,b] | items=[x,y]] [size=N] [key=valu
   method=beam   beam: the likeliest bundles; sample: varied ones, by temperature=1 and seed=0
   include=[x]   items that every bundle must hold
   exclude=[x]   items that none may hold
+  unavailable=  the same, but ids that the model does not know are passed over
   new_only=true only items that the user does not have, apart from include=
   guidance=0.75 from 0 to below 1: how far to lean towards the items of the user's best-ranked bundles
   history=all   or train, as in recommend
@@ -26,11 +27,10 @@ from bundlerec.cli.printing import print_arrow
 def run(arguments: Arguments) -> None:
     settings = arguments.only(
         **dict.fromkeys(["run", "method", "history", "out", "device"], TEXT),
-        **dict.fromkeys(["users", "items", "include", "exclude"], IDS),
+        **dict.fromkeys(["users", "items", "include", "exclude", "unavailable"], IDS),
         **dict.fromkeys(["size", "count", "seed"], WHOLE),
         **dict.fromkeys(["temperature", "guidance"], NUMBER),
         new_only=SWITCH,
     )
     require(settings, "run")
-    if (table := bundlerec.generate(**settings)) is not None:
-        print_arrow(table)
+    print_arrow(bundlerec.generate(**settings))

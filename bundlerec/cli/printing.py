@@ -40,7 +40,9 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 
 
 def print_arrow(table: Any) -> None:
-    print_table(table.column_names, zip(*table.to_pydict().values(), strict=True))
+    """There is none if it went to a file."""
+    if table is not None:
+        print_table(table.column_names, zip(*table.to_pydict().values(), strict=True))
 
 
 def print_rankers(rankers: dict[str, Any]) -> None:
@@ -60,7 +62,60 @@ def describe_leak(leak: dict[str, Any]) -> str:
     return f"No leak found: {found}. Training bundles explain all but {leak['unexplained']:.1%}."
 
 
+def print_data(found: dict[str, Any]) -> None:
+    split = found["split"]
+    say(f"{found['users']:,} users, {found['bundles']:,} bundles, {found['items']:,} items")
+    cuts = f": validation from {split['valid_from']}, test from {split['test_from']} (UTC)"
+    say(f"The split is {'by time' + cuts if split['by'] == 'time' else split['by']}.\n")
+    if split["rows"]:
+        print_table(
+            ["imported", "count"], [(name, f"{count:,}") for name, count in split["rows"].items() if count]
+        )
+        say()
+    rows = [
+        (name, f"{r['pairs']:,}", f"{r['per_row']:.2f}", f"{r['density']:.4%}")
+        for name, r in found["relations"].items()
+    ]
+    print_table(["relation", "pairs", "per row", "density"], rows)
+    say()
+
+
+def print_support(results: dict[str, Any]) -> None:
+    print_table(
+        ["held out", "users", "with a history", "bundles", "seen in training", "repeats left out"],
+        [[split, *(f"{count:,}" for count in facts.values())] for split, facts in results["support"].items()],
+    )
+    if results["objection"]:
+        say(f"\nNO FIGURES: {results['objection']}")
+
+
 def print_metrics(results: dict[str, Any]) -> None:
+    if results["objection"]:
+        print_support(results)
+        return
     print_rankers({results["model"]: results} | results["baselines"])
+    if (slices := results["slices"]).keys() & {"returning users", "new users"}:
+        rankers = {
+            results["model"]: results,
+            **{rule: results["baselines"][rule] for rule in ("popularity", "overlap")},
+        }
+        say()
+        print_table(
+            ["test recall@20", "users", *rankers],
+            [
+                [
+                    name,
+                    slices[name]["users"],
+                    *(found["slices"][name]["recall@20"] for found in rankers.values()),
+                ]
+                for name in ("returning users", "new users")
+                if name in slices
+            ],
+        )
+    for split, users in results["users"].items():
+        if users < (everyone := results["support"][split]["users"]):
+            say(f"\nThe {split} figures are of a fixed sample: {users:,} of {everyone:,} users.")
+    if (rule := results["best_on_validation"]) != "model":
+        say(f"\nThe rule {rule} beats {results['model']} on validation. Serve it: recommend ranker={rule}")
     if results["leak"]["leaks"]:
         say(f"\n{describe_leak(results['leak'])}")

@@ -2,10 +2,11 @@
 
 usage: bundlerec train data=DATA out=RUN [model=MODEL] [key=value ...]
 
-  data=        a benchmark's name, a folder in the benchmark format, or a prepared folder
+  data=        a benchmark's name, a folder in the benchmark format, or a folder that import wrote
   out=         the run's folder; the same command on the same data resumes there
   model=       joint (default), pooled (fast), bgcn, bridge, crosscbr, lightgcn, mfbpr, popularity, overlap
   experiment=  a preset, such as bgcn_paper
+  warm_start=  an earlier run, whose best weights are the start
   seed=0       epochs=200       model.lr=0.01       parallel.tables=auto   ...
   --multirun   train every combination of values such as seed=0,1,2, each in a folder of out=
   --settings   list every setting of the chosen model with its value, and stop
@@ -17,13 +18,17 @@ examples:
 
 import bundlerec
 from bundlerec.cli.arguments import TEXT, Arguments, require
-from bundlerec.cli.printing import SHOWN_METRICS, print_metrics, print_table
+from bundlerec.cli.printing import SHOWN_METRICS, describe_leak, print_metrics, print_table, say
 
 
 def run(arguments: Arguments) -> None:
     list_settings = arguments.flag("--settings")
     multirun = arguments.flag("--multirun") | arguments.flag("-m")
-    paths, overrides = arguments.split(data=TEXT, out=TEXT)
+    paths, overrides = arguments.split(data=TEXT, out=TEXT, warm_start=TEXT)
+    if start := paths.pop("warm_start", None):  # a path is taken as typed
+        from bundlerec.training.config import as_override
+
+        overrides.append(as_override("warm_start", start))
     if list_settings or (len(paths) < 2 and not multirun):
         from bundlerec.training.config import compose_config
 
@@ -35,8 +40,8 @@ def run(arguments: Arguments) -> None:
     if not multirun:
         print_metrics(bundlerec.train(*overrides, **paths))
         return
-    rows = [
-        [result["run"], *map(result["valid"].get, SHOWN_METRICS)]
-        for result in bundlerec.sweep(*overrides, **paths)
-    ]
+    results = bundlerec.sweep(*overrides, **paths)
+    rows = [[result["run"], *map(result["valid"].get, SHOWN_METRICS)] for result in results]
     print_table(["validation, best first", *SHOWN_METRICS], rows)
+    for leak in [result["leak"] for result in results if result["leak"]["leaks"]][:1]:
+        say(f"\n{describe_leak(leak)}")

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from bundlerec.data.csr import Csr
-from bundlerec.data.shop import HELD_OUT, KINDS, MAX_IDS, Relations, Shop
+from bundlerec.data.relations import Relations
+from bundlerec.data.shop import HELD_OUT, KINDS, MAX_BUNDLE_SIZE, MAX_IDS, Shop
 from bundlerec.data.vocabulary import Vocabulary
 from bundlerec.errors import UserError
 
@@ -112,4 +113,8 @@ def read_shop(files: dict[str, Path]) -> Shop:
     relations = Relations.build(
         train, relation("user_item", "user", "item"), relation("bundle_item", "bundle", "item")
     )
+    if (size := relations.bundle_item.lengths.max()) > MAX_BUNDLE_SIZE:
+        raise UserError(
+            f"{files['bundle_item']} has a bundle of {size:,} items; the limit is {MAX_BUNDLE_SIZE:,}"
+        )
     return Shop(relations, held_out, {kind: Vocabulary.numbered(sizes[kind]) for kind in KINDS})

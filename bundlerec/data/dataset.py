@@ -11,7 +11,7 @@ from bundlerec.storage import drafted, read_manifest, write_manifest
 
 
 def write_dataset(shop: Shop, folder: Path) -> Path:
-    relations = shop.relations
+    relations = shop.training
     everyone = np.arange(relations.users)
     pairs = {"user": relations.user_bundle.row_ids(), "bundle": relations.user_bundle.indices}
     users = {"user": everyone, "bundles": relations.user_bundle, "items": relations.user_item}

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from bundlerec.data.csr import Csr
-from bundlerec.data.shop import HELD_OUT, Relations, Shop
+from bundlerec.data.relations import Relations
+from bundlerec.data.shop import HELD_OUT, Shop
 from bundlerec.data.vocabulary import Vocabulary
 from bundlerec.randomness import generator
 

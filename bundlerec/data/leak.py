@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from bundlerec.data.csr import Csr
-from bundlerec.data.shop import Relations, Shop
+from bundlerec.data.relations import Relations
+from bundlerec.data.shop import Shop
 from bundlerec.randomness import generator
 
 SAMPLED_USERS = 5000
@@ -34,6 +35,8 @@ def measure_leak(shop: Shop) -> dict[str, Any]:
     the `unexplained` share, which they do not cover.
     """
     relations, held_out = shop.relations, shop.held_out["valid"] | shop.held_out["test"]
+    if not held_out.pairs:
+        return {"share": 0.0, "chance": 0.0, "unexplained": 0.0, "leaks": False}
     users = np.sort(generator("leak").permutation(np.flatnonzero(held_out.lengths))[:SAMPLED_USERS])
     train, answers, covered = (
         relations.user_bundle[users],
@@ -57,11 +60,12 @@ def measure_leak(shop: Shop) -> dict[str, Any]:
         "share": float(given_away.mean()),
         "chance": chance,
         "unexplained": unexplained,
-        "leaks": unexplained >= max(LEAKY_SHARE, LEAKY_TIMES_CHANCE * chance),
+        # Before a cut in time, having bought a bundle's items one by one is an honest sign.
+        "leaks": shop.split.by != "time" and unexplained >= max(LEAKY_SHARE, LEAKY_TIMES_CHANCE * chance),
     }
 
 
 def with_rebuilt_history(shop: Shop) -> Shop:
     """Each user's items become those of their training bundles, which owe nothing to the held-out pairs."""
     sales, contents = shop.relations.user_bundle, shop.relations.bundle_item
-    return replace(shop, relations=Relations.build(sales, sales @ contents, contents))
+    return replace(shop, relations=Relations.build(sales, sales @ contents, contents), held_items={})

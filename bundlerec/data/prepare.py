@@ -47,7 +47,8 @@ def _locate(data: str) -> Path:
     raise UserError(f"data={data} is neither a folder nor a benchmark; {hint}")
 
 
-def _cached(key: str, make: Callable[[], Shop], source: str, verify: bool) -> Dataset:
+def prepared(key: str, make: Callable[[], Shop], source: str, verify: bool) -> Dataset:
+    """The cache's data set for this key, made on first use."""
     name = hashlib.sha256(key.encode()).hexdigest()[:24]
     folder = cache_folder() / f"prepared-v{FORMAT_VERSIONS['data set']}" / name
     if not folder.exists():
@@ -71,9 +72,9 @@ def open_dataset(data: str, item_history: ItemHistory = "published", verify: boo
     else:
         files = benchmark_format.find_files(source)
         key = "".join(map(checksum, files.values()))
-        dataset = _cached(key, lambda: benchmark_format.read_shop(files), str(source), verify)
+        dataset = prepared(key, lambda: benchmark_format.read_shop(files), str(source), verify)
     if item_history == "published":
         return dataset
-    return _cached(
+    return prepared(
         f"rebuilt {dataset.fingerprint}", lambda: with_rebuilt_history(dataset.shop), str(source), verify
     )

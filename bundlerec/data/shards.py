@@ -73,7 +73,10 @@ class Shards:
     def __init__(self, folder: Path, name: str, entry: dict[str, Any]) -> None:
         self._folder, self._name = folder, name
         self._columns: dict[str, int | None] = entry["columns"]
-        self._index = np.load(folder / f"{name}-index.npy")
+        try:
+            self._index = np.load(folder / f"{name}-index.npy", allow_pickle=False)
+        except ValueError as error:
+            raise UserError(f"{folder / name}-index.npy is not an array of numbers") from error
         self.records: int = entry["records"]
         self.block_sizes: np.ndarray = self._index[:, 3]
         # Small data has small blocks, which take longer to unpack than to train on.

@@ -1,69 +1,39 @@
-"""What is known about a shop: who has which bundles and items, and what the bundles hold."""
+"""What is known about a shop: the relations of training, what was held out, and the ids."""
 
 import hashlib
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from safetensors.torch import load_file
 
 from bundlerec.data.csr import Csr
+from bundlerec.data.relations import NAMES, Relations
 from bundlerec.data.vocabulary import Vocabulary
-from bundlerec.storage import save_tensors
+from bundlerec.settings import Settings
+from bundlerec.storage import read_json, save_tensors, write_json
 
-T = TypeVar("T")
 KINDS = ("user", "bundle", "item")
 HELD_OUT = ("valid", "test")
-RELATIONS_FILE = "relations.safetensors"
+RELATIONS_FILE, SPLIT_FILE = "relations.safetensors", "split.json"
 # Ids are stored in 32 bits, and the graph numbers two kinds of id in one range.
 MAX_IDS = 2**30
+MAX_BUNDLE_SIZE = 10_000
+# When a ranking is made: before the pairs of that split, or "now", after all.
+Moment = Literal["valid", "test", "now"]
 
 
-@dataclass(frozen=True)
-class Relations:
-    """All that a model may see, in both directions. Validation and test pairs are not in here."""
+class Split(Settings):
+    """How the pairs were divided. "none" is a refit's, which holds nothing out."""
 
-    user_bundle: Csr
-    user_item: Csr
-    bundle_item: Csr
-    bundle_user: Csr
-    item_user: Csr
-    item_bundle: Csr
-
-    @classmethod
-    def build(cls, user_bundle: Csr, user_item: Csr, bundle_item: Csr) -> Self:
-        forward = (user_bundle, user_item, bundle_item)
-        return cls(*forward, *(relation.transposed() for relation in forward))
-
-    @property
-    def users(self) -> int:
-        return len(self.user_bundle)
-
-    @property
-    def bundles(self) -> int:
-        return len(self.bundle_item)
-
-    @property
-    def items(self) -> int:
-        return len(self.item_bundle)
-
-    @property
-    def never_bought(self) -> np.ndarray:
-        """For each bundle, whether it has no buyer in training."""
-        return self.bundle_user.lengths == 0
-
-    def remembered(self, build: Callable[..., T], *arguments: Hashable) -> T:
-        """`build(self, *arguments)`, made once, since every validation and every head asks for the same."""
-        made = self.__dict__.setdefault("_made", {})
-        if (build, arguments) not in made:
-            made[build, arguments] = build(self, *arguments)
-        return made[build, arguments]
-
-    def has_history(self, users: np.ndarray) -> np.ndarray:
-        return self.user_bundle.lengths_of(users) + self.user_item.lengths_of(users) > 0
+    by: Literal["published", "time", "random", "none"] = "published"
+    valid_from: str | None = None
+    test_from: str | None = None
+    known: list[int] | None = None  # how many of the first users, bundles and items occur in training
+    rows: dict[str, int] = {}  # noqa: RUF012  # what became of the rows imported
 
 
 @dataclass(frozen=True)
@@ -71,13 +41,46 @@ class Shop:
     relations: Relations
     held_out: dict[str, Csr]
     ids: dict[str, Vocabulary]
+    split: Split = field(default_factory=Split)
+    held_items: dict[str, Csr] = field(default_factory=dict)  # user-item pairs that go with `held_out`
+    recent_sales: dict[str, np.ndarray] = field(default_factory=dict)  # by moment, given timestamps
+
+    @cached_property
+    def training(self) -> Relations:
+        """What a model trains on. Even the ids that first occur later are kept from it."""
+        return self.relations.first(*self.split.known) if self.split.known else self.relations
+
+    def at(self, moment: Moment, repeats: bool = False) -> Relations:
+        """The relations for scoring at that moment."""
+        passed = {"valid": (), "test": ("valid",) if self.split.by == "time" else (), "now": HELD_OUT}[moment]
+        no_items = Csr.empty(self.relations.users, self.relations.items)
+        # Published results bar only the bundles of training, so evaluation on their splits does too.
+        as_published = self.split.by == "published" and moment != "now"
+        return replace(
+            self.relations,
+            recent_sales=self.recent_sales.get("now" if self.split.by == "none" else moment),
+            since=tuple((self.held_out[split], self.held_items.get(split, no_items)) for split in passed),
+            bars="nothing" if repeats else "owned" if as_published else "twins",
+        )
+
+    def with_nothing_held_out(self) -> "Shop":
+        now, everyone = self.at("now"), np.arange(self.relations.users)
+        return Shop(
+            Relations.build(now.bundles_of(everyone), now.items_of(everyone), now.bundle_item),
+            {split: Csr.empty(now.users, now.bundles) for split in HELD_OUT},
+            self.ids,
+            Split(by="none", rows=self.split.rows),
+            recent_sales={} if now.recent_sales is None else {"now": now.recent_sales},
+        )
 
     def _arrays(self) -> dict[str, np.ndarray]:
-        named = {field.name: getattr(self.relations, field.name) for field in fields(Relations)}
-        return {
-            f"{name}.{part}": getattr(relation, part)
-            for name, relation in (named | self.held_out).items()
-            for part in ("indptr", "indices")
+        named = {name: getattr(self.relations, name) for name in NAMES} | self.held_out
+        named |= {f"{split}_items": items for split, items in self.held_items.items()}
+        parts = {
+            f"{name}.{part}": getattr(r, part) for name, r in named.items() for part in ("indptr", "indices")
+        }
+        return parts | {
+            f"recent_sales.{moment}": sales for moment, sales in sorted(self.recent_sales.items())
         }
 
     def fingerprint(self) -> str:
@@ -97,6 +100,7 @@ class Shop:
         save_tensors(
             folder / RELATIONS_FILE, {name: torch.from_numpy(a) for name, a in self._arrays().items()}
         )
+        write_json(folder / SPLIT_FILE, self.split.model_dump())
         for kind in KINDS:
             self.ids[kind].save(folder / f"{kind}s.parquet")
 
@@ -104,11 +108,21 @@ class Shop:
     def load(cls, folder: Path) -> Self:
         ids = {kind: Vocabulary.load(folder / f"{kind}s.parquet") for kind in KINDS}
         # The torch loader maps the file, so the ranks of a node share one copy.
-        arrays = load_file(folder / RELATIONS_FILE)
+        arrays: dict[str, Any] = {name: t.numpy() for name, t in load_file(folder / RELATIONS_FILE).items()}
 
         def relation(name: str, column_kind: str) -> Csr:
-            indptr, indices = arrays[f"{name}.indptr"].numpy(), arrays[f"{name}.indices"].numpy()
-            return Csr(indptr, indices, len(ids[column_kind]))
+            return Csr(arrays[f"{name}.indptr"], arrays[f"{name}.indices"], len(ids[column_kind]))
 
-        relations = Relations(*(relation(f.name, f.name.split("_")[1]) for f in fields(Relations)))
-        return cls(relations, {split: relation(split, "bundle") for split in HELD_OUT}, ids)
+        named: dict[str, Any] = {name: relation(name, name.split("_")[1]) for name in NAMES}
+        return cls(
+            Relations(**named),
+            {split: relation(split, "bundle") for split in HELD_OUT},
+            ids,
+            Split.checked(read_json(folder / SPLIT_FILE)),
+            {
+                split: relation(f"{split}_items", "item")
+                for split in HELD_OUT
+                if f"{split}_items.indptr" in arrays
+            },
+            {name.partition(".")[2]: a for name, a in arrays.items() if name.startswith("recent_sales.")},
+        )

@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from bundlerec.data.leak import measure_leak
+from bundlerec.data.shop import Shop
 from bundlerec.errors import UserError
 from bundlerec.evaluation.evaluator import Evaluator, judge
 from bundlerec.evaluation.metrics import METRICS
+from bundlerec.evaluation.task import task_of
 from bundlerec.parallel.world import World, choose_device
-from bundlerec.serving.saved_model import MODEL_FOLDER, load_model
+from bundlerec.serving.saved_model import MODEL_FOLDER, SavedModel
 from bundlerec.storage import read_manifest
 from bundlerec.training.run_folder import CONFIG_FILE, stored_config
 
@@ -55,11 +58,12 @@ def _groups(runs: list[Path]) -> dict[str, list[Path]]:
 
 def _by_user(run: Path, split: str, metric: str) -> np.ndarray:
     world = World(choose_device("auto"))
-    _, scorer, shop = load_model(run, world.device)
-    rankings = Evaluator(shop.relations, shop.held_out[split], world).rankings(scorer)
-    return np.concatenate(
-        [judge(shop.held_out[split], *ranking)[:, METRICS.index(metric)] for ranking in rankings]
-    )
+    model, config = SavedModel.load(run, world.device), stored_config(run)[0]
+    task = task_of(model.shop, split, config.repeats, config.test_users)
+    if not task.answers.pairs:
+        raise UserError(f"{run} has no held-out pairs to compare on")
+    rankings = Evaluator(*task, world).rankings(model.scorer(task.relations))
+    return np.concatenate([judge(task.answers, *ranking)[:, METRICS.index(metric)] for ranking in rankings])
 
 
 def _interval(values: np.ndarray) -> list[float] | None:
@@ -97,12 +101,15 @@ def compare(
             f"{first} and {second} were trained on different data or splits, so they cannot be compared"
         )
 
+    if len({(config.repeats, config.test_users) for config, *_ in map(stored_config, folders)}) > 1:
+        raise UserError("the runs differ in repeats= or test_users=, so they were not asked the same")
+
     values = {
         name: np.stack([_by_user(run, split, metric) for run in group])
         for name, group in _groups(folders).items()
     }
     order = sorted(values, key=lambda name: -values[name].mean())
-    rows = []
+    rows, leaks = [], measure_leak(Shop.load(folders[0] / MODEL_FOLDER))["leaks"]
     for name in order:
         seeds, users = values[name].mean(1), values[name].mean(0)
         differences, is_best = users - values[order[0]].mean(0), name == order[0]
@@ -117,6 +124,7 @@ def compare(
                 "difference": None if is_best else float(differences.mean()),
                 "difference_interval": None if is_best else _interval(differences),
                 "p_value": None if is_best else _p_value(differences),
+                "leaks": leaks,
             }
         )
     return rows

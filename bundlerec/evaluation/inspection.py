@@ -3,41 +3,28 @@
 import os
 from typing import Any
 
-import numpy as np
 import torch
 
-from bundlerec.data.leak import measure_leak
 from bundlerec.data.prepare import ItemHistory, open_dataset
-from bundlerec.evaluation.evaluator import baselines
+from bundlerec.data.shop import Shop
+from bundlerec.evaluation.assessment import assess
 from bundlerec.parallel.world import World
 from bundlerec.settings import Settings
 
 
 class _Request(Settings):
     item_history: ItemHistory
+    repeats: bool
 
 
-def inspect(data: str | os.PathLike[str], item_history: ItemHistory = "published") -> dict[str, Any]:
-    """Sizes, sparsity, cold shares, the leak, and the metrics of chance and the rules."""
-    _Request.checked({"item_history": item_history})
-    shop = open_dataset(os.fspath(data), item_history).shop
+def summary(shop: Shop) -> dict[str, Any]:
+    """Sizes, sparsity, and how the split was made."""
     relations = shop.relations
-    named = {
-        "train": relations.user_bundle,
-        **shop.held_out,
-        "user_item": relations.user_item,
-        "bundle_item": relations.bundle_item,
-    }
-    cold = {}
-    for split, pairs in shop.held_out.items():
-        users = np.flatnonzero(pairs.lengths)
-        cold[split] = {
-            "users": len(users),
-            "users_with_no_history": float(np.mean(~relations.has_history(users))),
-            "pairs_with_unsold_bundle": float(np.mean(relations.never_bought[pairs.indices])),
-        }
+    named = {"train": relations.user_bundle, **shop.held_out}
+    named |= {"user_item": relations.user_item, "bundle_item": relations.bundle_item}
     return {
         **{f"{kind}s": len(ids) for kind, ids in shop.ids.items()},
+        "split": shop.split.model_dump(exclude={"known"}),
         "relations": {
             name: {
                 "pairs": pairs.pairs,
@@ -46,7 +33,13 @@ def inspect(data: str | os.PathLike[str], item_history: ItemHistory = "published
             }
             for name, pairs in named.items()
         },
-        "cold": cold,
-        "leak": measure_leak(shop),
-        "baselines": baselines(shop, World(torch.device("cpu"))),
     }
+
+
+def inspect(
+    data: str | os.PathLike[str], item_history: ItemHistory = "published", repeats: bool = False
+) -> dict[str, Any]:
+    """`summary`, the support for a forecast, the leak, and the metrics of chance and the rules."""
+    _Request.checked({"item_history": item_history, "repeats": repeats})
+    shop = open_dataset(os.fspath(data), item_history).shop
+    return assess(None, shop, World(torch.device("cpu")), repeats) | summary(shop)

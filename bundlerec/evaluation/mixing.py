@@ -53,7 +53,8 @@ class MixFitter:
         query, bundles = Query.for_users(users, self._mixture.relations), answers.columns
         columns = [scores.cpu() for scores in self._mixture.features(query)]
         owned, wanted = (
-            torch.from_numpy(pairs.to_scipy(bool).toarray()) for pairs in (query.bundles, answers[users])
+            torch.from_numpy(pairs.to_scipy(bool).toarray())
+            for pairs in (self._mixture.relations.barred(query.bundles), answers[users])
         )
         wanted &= ~owned
         exact = (

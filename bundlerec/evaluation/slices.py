@@ -1,15 +1,17 @@
 """Test metrics for kinds of user and kinds of bundle, and for each head of a mixture."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from bundlerec.data.csr import Csr
-from bundlerec.data.shop import Relations, Shop
+from bundlerec.data.relations import Relations
 from bundlerec.evaluation.evaluator import Evaluator, judge
 from bundlerec.evaluation.metrics import METRICS
 from bundlerec.evaluation.mixing import MixFitter, split_validation
+from bundlerec.evaluation.task import Task
 from bundlerec.models.mixture import Mixture
 from bundlerec.models.scoring import Scorer
 from bundlerec.parallel.world import World
@@ -21,11 +23,13 @@ ACTIVITY = {
 }
 POPULAR_SHARE = 0.2
 COVERAGE_CUTOFF = 20
+RETURNING, NEW = "returning users", "new users"
 NEVER_BOUGHT, AMONG_NEVER_BOUGHT = "bundles never bought", "bundles never bought, among themselves"
 
 
-def _slices(relations: Relations, answers: Csr) -> dict[str, Csr]:
-    """Each is a subset of the held-out pairs. Kinds are told from training data alone."""
+def _slices(task: Task, split_by: str) -> dict[str, Csr]:
+    """Each is a subset of the held-out pairs. Kinds are told from what came before them."""
+    relations, answers = task
     activity = relations.user_bundle.lengths[answers.row_ids()]
     sales, least_popular = (
         relations.bundle_user.lengths[answers.indices],
@@ -36,13 +40,16 @@ def _slices(relations: Relations, answers: Csr) -> dict[str, Csr]:
         "long-tail bundles": (sales > 0) & (sales <= least_popular),
         NEVER_BOUGHT: sales == 0,
     }
+    if split_by == "time":
+        returning = task.returning()[answers.row_ids()]
+        chosen = {RETURNING: returning, NEW: ~returning} | chosen
     return {name: answers.keep(entries) for name, entries in chosen.items() if entries.any()}
 
 
-def by_slice(scorer: Scorer, shop: Shop, world: World) -> dict[str, Any]:
-    """Metrics for each slice that has a pair, and the share of the catalogue that is in someone's top 20."""
-    relations, answers = shop.relations, shop.held_out["test"]
-    evaluator, slices = Evaluator(relations, answers, world), _slices(relations, answers)
+def by_slice(scorer: Scorer, task: Task, world: World, split_by: str) -> dict[str, Any]:
+    """Metrics for all pairs and for each slice that has one, and the share of bundles in someone's top 20."""
+    relations, answers = task
+    evaluator, slices = Evaluator(relations, answers, world), {"test": answers} | _slices(task, split_by)
     sums, shown = {name: np.zeros(len(METRICS)) for name in slices}, torch.zeros(relations.bundles)
     for users, ranked in evaluator.rankings(scorer):
         top = ranked[:, :COVERAGE_CUTOFF]
@@ -55,16 +62,22 @@ def by_slice(scorer: Scorer, shop: Shop, world: World) -> dict[str, Any]:
     if NEVER_BOUGHT in slices:
         among = Evaluator(relations, slices[NEVER_BOUGHT], world).measure(scorer, relations.never_bought)
         results[AMONG_NEVER_BOUGHT] = {"users": counts[NEVER_BOUGHT], **among}
-    return {"slices": results, f"coverage@{COVERAGE_CUTOFF}": (world.sum(shown) > 0).float().mean().item()}
+    whole = results.pop("test")
+    coverage = (world.sum(shown) > 0).float().mean().item()
+    return {
+        "test": {m: whole[m] for m in METRICS},
+        "slices": results,
+        f"coverage@{COVERAGE_CUTOFF}": coverage,
+    }
 
 
-def by_head(mixture: Mixture, shop: Shop, world: World) -> dict[str, Any]:
+def by_head(make: Callable[[Relations], Any], valid: Task, test: Task, world: World) -> dict[str, Any]:
     """Each head alone, and the mix fitted again without it. All were trained together."""
-    evaluator = Evaluator(shop.relations, shop.held_out["test"], world)
-    fitter = MixFitter(mixture, split_validation(shop.held_out["valid"])[0], world)
+    evaluator, mixture = Evaluator(*test, world), make(test.relations)
+    fitter = MixFitter(make(valid.relations), split_validation(valid.answers)[0], world)
     results = {f"{name} alone": evaluator.measure(head) for name, head in mixture.heads.items()}
     for name in mixture.heads if len(mixture.heads) > 1 else ():
         results[f"without {name}"] = evaluator.measure(
-            Mixture(mixture.heads, shop.relations, fitter.weights(name))
+            Mixture(mixture.heads, test.relations, fitter.weights(name))
         )
     return results

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bundlerec.data.shop import Relations
+from bundlerec.data.relations import Relations
 from bundlerec.errors import DivergedError
 from bundlerec.models.rules import PopularityScorer
 from bundlerec.models.scoring import Query, Scorer
@@ -51,18 +51,17 @@ class Ranker:
 
     def __init__(self, scorer: Scorer, relations: Relations, allowed: np.ndarray | None = None) -> None:
         self._barred = None if allowed is None else torch.from_numpy(~allowed)
-        self._scorer, self._popularity = scorer, PopularityScorer(relations)
+        self.scorer, self.relations, self._popularity = scorer, relations, PopularityScorer(relations)
         self._shuffle = torch.from_numpy(generator("ties").permutation(relations.bundles).astype(np.int32))
 
     @torch.no_grad()
     def rank(self, query: Query, k: int) -> Ranking:
-        scores, fallback = self._scorer.scores(query), ~self._scorer.knows(query)
+        scores, fallback = self.scorer.scores(query), ~self.scorer.knows(query)
         device = scores.device
         if fallback.any():
             scores[torch.from_numpy(fallback)] = self._popularity.sales.to(device)
-        scores[
-            torch.from_numpy(query.bundles.row_ids()), torch.from_numpy(query.bundles.indices)
-        ] = -torch.inf
+        had = self.relations.barred(query.bundles)
+        scores[torch.from_numpy(had.row_ids()), torch.from_numpy(had.indices)] = -torch.inf
         if self._barred is not None:
             scores.masked_fill_(self._barred.to(device), -torch.inf)
 

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from bundlerec.data.csr import Csr
-from bundlerec.data.shop import Relations
+from bundlerec.data.relations import Relations
 from bundlerec.errors import UserError
 from bundlerec.graph.blocks import Graph, Hop
 from bundlerec.graph.operator import SparseOperator

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from bundlerec.data.csr import Csr
-from bundlerec.data.shop import Relations
+from bundlerec.data.relations import Relations
 from bundlerec.randomness import hashed, uniform
 
 # The graph grows with the square of a user's activity, so the most active are sampled down to about this.

@@ -1,7 +1,7 @@
 """What a model is. It knows nothing about ranks or devices."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,8 +14,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from bundlerec.data.csr import Csr
+from bundlerec.data.relations import Relations
 from bundlerec.data.shards import Records
-from bundlerec.data.shop import Relations
 from bundlerec.graph.operator import SparseOperator
 from bundlerec.graph.sampling import renumbered
 from bundlerec.models.scoring import Scorer, VectorScorer
@@ -149,6 +149,13 @@ class Store:
     ) -> Tensor:
         """A matrix whose rows `compute` gives for any sorted ids. Those outside `only` may be left zero."""
         return compute(np.arange(count))
+
+    def release(self, exported: Iterable[Tensor]) -> dict[Tensor, Path]:
+        """Let go of all that was read or derived on the way. Returns the files of the exported tensors."""
+        files = {tensor: self.files[tensor] for tensor in exported if tensor in self.files}
+        self.files.clear()
+        self.table.cache_clear()
+        return files
 
     def reading(self, read: Callable[[str], Tensor]) -> "Store":
         """The same store, with other tables."""

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
+from bundlerec.data.relations import Relations
 from bundlerec.data.shards import Records
-from bundlerec.data.shop import Relations
 from bundlerec.graph import adjacency
 from bundlerec.graph.adjacency import BundleLinks, Normalisation, passing_users
 from bundlerec.graph.operator import product
@@ -47,7 +47,8 @@ class Bgcn(PairModel):
         others = {"both": ("items", "bundles"), "item": ("items",), "bundle": ("bundles",)}[config.levels]
         super().__init__(config, relations, ("users", *others))
         self.sampled = sampled = config.is_sampled(relations)
-        # On a sampled graph each negative brings its neighbourhood, so a batch shares one set of them.
+        # On a sampled graph each negative brings its neighbourhood, so a batch shares one set of them. Most
+        # rows are then seldom stepped, too seldom to learn popularity, so the score starts from it.
         shared = sampled and config.bundle_samples and config.loss == "softmax" and not config.l2
         self.sampler = config.bundle_sampler(relations) if shared else None
         self.phases = ["uniform"] if shared or config.hard_negatives == "none" else ["uniform", "hard"]
@@ -94,9 +95,9 @@ class Bgcn(PairModel):
             bundles, places = renumbered(bundles=inputs["bundles"])
         else:
             drawn, log_counts = self.sampler.draw(step)
-            # Together they weigh as much as `negatives` uniform ones, so the loss keeps its meaning.
             inputs = {
-                "log_weights": log_counts + np.log(self.config.negatives / self.relations.bundles),
+                "log_weights": log_counts + self.sampler.prior[drawn],
+                "log_priors": self.sampler.prior[records["bundle"]],
                 "had": self.relations.user_bundle[records["user"]].among(drawn),
             }
             bundles, places = renumbered(positives=records["bundle"], negatives=drawn)
@@ -134,7 +135,7 @@ class Bgcn(PairModel):
         positives, negatives = (bundles.index_select(0, inputs[side]) for side in ("positives", "negatives"))
         others = widened(torch.addmm(inputs["log_weights"], users, negatives.T))
         others[inputs["had"].rows, inputs["had"].indices] = NEVER
-        margins = log_sum_exp(others)[:, 0] - (users * positives).sum(1)
+        margins = log_sum_exp(others)[:, 0] - (users * positives).sum(1) - inputs["log_priors"]
         return {"softmax": Loss(F.softplus(margins).sum(), len(users))}
 
     def export(self, store: Store) -> dict[str, Tensor]:
@@ -146,13 +147,19 @@ class Bgcn(PairModel):
         if "items" in outputs:
             items = store.rows(self.relations.items, partial(_shifted, outputs["items"], first))
             by_level[0] = lambda ids: product(self.contents.rows(ids), items)
+
+        def users(ids: np.ndarray) -> Tensor:
+            vectors = torch.cat([of(ids) for of in outputs.values()], 1)
+            return F.pad(vectors, (0, 1), value=self.config.temperature) if self.sampler else vectors
+
+        def bundles(ids: np.ndarray) -> Tensor:
+            vectors = self._joined([[of(ids)] for of in by_level])
+            prior = [torch.from_numpy(self.sampler.prior[ids, None]).to(vectors)] if self.sampler else []
+            return torch.cat([vectors, *prior], 1)
+
         return {
-            "users": store.rows(
-                first, lambda ids: torch.cat([of(ids) for of in outputs.values()], 1), store.users
-            ),
-            "bundles": store.rows(
-                self.relations.bundles, lambda ids: self._joined([[of(ids)] for of in by_level])
-            ),
+            "users": store.rows(first, users, store.users),
+            "bundles": store.rows(self.relations.bundles, bundles),
         }
 
     def draw(self, users: np.ndarray, positives: np.ndarray, step: Step) -> np.ndarray:

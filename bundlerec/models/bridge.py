@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bundlerec.data.relations import Relations
 from bundlerec.data.shards import Records
-from bundlerec.data.shop import Relations
 from bundlerec.graph.sampling import renumbered
 from bundlerec.models.base import Loss, Model, Plan, Step, Store, TableSpec, rows_at, under
 from bundlerec.models.bridge_config import BridgeConfig

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from bundlerec.data.shop import Relations
+from bundlerec.data.relations import Relations
 from bundlerec.models.candidates import SoftmaxSettings
 from bundlerec.models.generator import GeneratorSettings
 from bundlerec.models.history import HistoryConfig

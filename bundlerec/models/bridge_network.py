@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from bundlerec.data.shop import Relations
+from bundlerec.data.relations import Relations
 from bundlerec.graph.adjacency import row_normalised
 from bundlerec.models.base import Step
 from bundlerec.models.bridge_config import BridgeConfig

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from bundlerec.data.csr import Csr
-from bundlerec.data.shop import Relations
+from bundlerec.data.relations import Relations
 from bundlerec.errors import UserError
 from bundlerec.graph.operator import CsrMatrix
 from bundlerec.models.base import as_tensors, restored
@@ -35,6 +36,11 @@ class BridgeScorer(Scorer):
         catalogue = self._network.catalogue
         self._bundles = catalogue.with_new_bundles(self._items, tensors["bundles"]) if catalogue else None
         self.decoder = Decoder(self._network.generator, self._items, self._network.prior)
+
+    def vectors(self, kind: Literal["bundle", "item"]) -> Tensor:
+        if kind == "item":
+            return self._items
+        return self._similarity.bundles if self._bundles is None else self._bundles
 
     def _encode(self, query: Query) -> Memory:
         # Every history is sampled with the same key, so the result does not depend on whose it is.

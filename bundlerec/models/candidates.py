@@ -43,13 +43,13 @@ class CandidateSampler:
     """Draws ids by their prior Q. Weighting each by 1 / Q makes the sum of exponentials unbiased."""
 
     def __init__(self, kind: str, prior: np.ndarray, samples: int | None) -> None:
-        self._kind, self._prior, self._samples = kind, prior, samples
+        self._kind, self.prior, self._samples = kind, prior, samples
         self._cumulative = np.exp(prior).cumsum()
         log.info("the softmax over %s is %s", kind, f"sampled, {samples} a step" if samples else "full")
 
     def draw(self, step: Step) -> Candidates:
         if not (samples := self._samples):
-            return Candidates(np.arange(len(self._prior)), np.zeros(len(self._prior), np.float32))
+            return Candidates(np.arange(len(self.prior)), np.zeros(len(self.prior), np.float32))
         # One draw from each of as many equal slices of the distribution, which lowers the variance.
         chances = (
             np.arange(samples) + generator(step.seed, step.number, self._kind).random(samples)
@@ -57,4 +57,4 @@ class CandidateSampler:
         ids, times = np.unique(
             np.searchsorted(self._cumulative, chances * self._cumulative[-1]), return_counts=True
         )
-        return Candidates(ids, (np.log(times / samples) - self._prior[ids]).astype(np.float32))
+        return Candidates(ids, (np.log(times / samples) - self.prior[ids]).astype(np.float32))

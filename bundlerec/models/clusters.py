@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bundlerec.data.csr import Csr
-from bundlerec.data.shop import Relations
+from bundlerec.data.relations import Relations
 from bundlerec.graph.adjacency import reciprocal
 from bundlerec.graph.blocks import Block, Graph, Hop
 from bundlerec.graph.cooccurrence import cooccurrence

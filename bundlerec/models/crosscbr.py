@@ -8,8 +8,8 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from bundlerec.data.relations import Relations
 from bundlerec.data.shards import Records
-from bundlerec.data.shop import Relations
 from bundlerec.graph.adjacency import light_graph, passing_users, row_normalised
 from bundlerec.graph.operator import SparseOperator
 from bundlerec.models.base import Loss, Plan, Step, default

@@ -8,7 +8,7 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
-from bundlerec.data.shop import Relations
+from bundlerec.data.relations import Relations
 from bundlerec.graph.adjacency import reciprocal, row_normalised
 from bundlerec.models.overlap import catalogue_shares
 from bundlerec.models.scoring import Query

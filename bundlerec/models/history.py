@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bundlerec.data.csr import Csr
+from bundlerec.data.relations import Relations
 from bundlerec.data.shards import Records
-from bundlerec.data.shop import Relations
 from bundlerec.models.base import LearnedConfig, Step, default
 from bundlerec.models.scale import GraphChoice
 from bundlerec.models.scoring import Query

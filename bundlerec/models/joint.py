@@ -9,8 +9,8 @@ import torch
 from pydantic import Field, NonNegativeFloat, model_validator
 from torch import Tensor, nn
 
+from bundlerec.data.relations import Relations
 from bundlerec.data.shards import Records
-from bundlerec.data.shop import Relations
 from bundlerec.models.base import Loss, Model, Plan, Step, Store, default, inside, merged, rows_at, under
 from bundlerec.models.bgcn import Bgcn, BgcnSettings
 from bundlerec.models.bridge import Bridge
@@ -119,11 +119,20 @@ class Joint(Model):
 
     @classmethod
     def scorer(cls, config: Any, relations: Relations, tensors: Mapping[str, Tensor]) -> Scorer:
+        names, mix = list(config.heads), tensors.get(MIX)
+        if (
+            mix is not None
+            and len(names) > 1
+            and len(tensors.get("bgcn.bundles", ())) in range(1, relations.bundles)
+        ):
+            # BGCN has no vectors for bundles added since. The mix for unseen users does without it.
+            others = torch.arange(mix.shape[2]) != names.index("bgcn")
+            mix = mix[[1, 1]][:, :, others]
+            names.remove("bgcn")
         heads = {
-            name: HEADS[name].scorer(config.head(name), relations, inside(name, tensors))
-            for name in config.heads
+            name: HEADS[name].scorer(config.head(name), relations, inside(name, tensors)) for name in names
         }
-        return Mixture(heads, relations, tensors.get(MIX))
+        return Mixture(heads, relations, mix)
 
 
 class _Windows(torch.autograd.Function):

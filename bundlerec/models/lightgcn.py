@@ -6,7 +6,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from bundlerec.data.shop import Relations
+from bundlerec.data.relations import Relations
 from bundlerec.graph.adjacency import light_graph
 from bundlerec.models.base import Step, default
 from bundlerec.models.pairs import PairConfig, PairModel

@@ -1,12 +1,13 @@
 """A weighted sum of several heads' scores. `evaluation/mixing.py` fits the weights."""
 
 from collections.abc import Mapping
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bundlerec.data.shop import Relations
+from bundlerec.data.relations import Relations
 from bundlerec.models.hints import HINTS, Hints
 from bundlerec.models.scoring import Query, Scorer, Wishes
 
@@ -50,6 +51,10 @@ class Mixture(Scorer):
         for scores, weights in zip(features[1:], by_bundle[1:-1], strict=True):
             mixed.addcmul_(scores, weights)
         return mixed
+
+    def vectors(self, kind: Literal["bundle", "item"]) -> Tensor:
+        best = max(self.heads.values(), key=lambda head: head.serves_unseen_users)  # those have both kinds
+        return best.vectors(kind)
 
     def knows(self, query: Query) -> np.ndarray:
         return np.any([head.knows(query) for head in self.heads.values()], 0)

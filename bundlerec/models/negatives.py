@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from bundlerec.data.csr import Csr, offsets_of
-from bundlerec.data.shop import Relations
+from bundlerec.data.relations import Relations
 from bundlerec.models.base import Step
 from bundlerec.randomness import hashed, uniform
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from bundlerec.data.csr import Csr
-from bundlerec.data.shop import Relations
+from bundlerec.data.relations import Relations
 from bundlerec.graph.adjacency import reciprocal, row_normalised
 from bundlerec.graph.operator import CsrMatrix
 from bundlerec.graph.sampling import renumbered

@@ -7,8 +7,8 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from bundlerec.data.relations import Relations
 from bundlerec.data.shards import Records
-from bundlerec.data.shop import Relations
 from bundlerec.graph.operator import sampled_dots
 from bundlerec.models.base import LearnedConfig, Loss, Model, Plan, Step, Store, TableSpec
 from bundlerec.models.losses import RANKING_LOSSES

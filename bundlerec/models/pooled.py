@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -10,8 +11,8 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
+from bundlerec.data.relations import Relations
 from bundlerec.data.shards import Records
-from bundlerec.data.shop import Relations
 from bundlerec.models.base import (
     Loss,
     Model,
@@ -50,11 +51,24 @@ class PooledScorer(Scorer):
         self._catalogue = restored(lambda: Catalogue(relations, config, "scoring"), tensors, "catalogue")
         self._bundles = self._catalogue.with_new_bundles(self._items, tensors["bundles"])
 
-    def scores(self, query: Query) -> Tensor:
+    def _users(self, query: Query) -> Tensor:
         history = as_tensors(History(query.items, query.bundles), self._items.device)
-        return self._catalogue.scores(
-            self._catalogue.users(self._items, self._bundles, history), self._bundles, query
-        )
+        return self._catalogue.users(self._items, self._bundles, history)
+
+    def scores(self, query: Query) -> Tensor:
+        return self._catalogue.scores(self._users(query), self._bundles, query)
+
+    def vectors(self, kind: Literal["bundle", "item"]) -> Tensor:
+        return self._bundles if kind == "bundle" else self._items
+
+    @cached_property
+    def _bundles_and_prior(self) -> Tensor:
+        return torch.cat([self._bundles, self._catalogue.prior[:, None]], 1)
+
+    def factors(self, query: Query) -> tuple[Tensor, Tensor]:
+        if self._catalogue.settings.overlap:
+            return super().factors(query)
+        return F.pad(self._catalogue.sharpened(self._users(query)), (0, 1), value=1), self._bundles_and_prior
 
 
 class Pooled(Model):

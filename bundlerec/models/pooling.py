@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from bundlerec.data.csr import Csr
-from bundlerec.data.shop import Relations
+from bundlerec.data.relations import Relations
 from bundlerec.graph.adjacency import contents
 from bundlerec.graph.operator import SparseOperator, product
 from bundlerec.graph.sampling import renumbered
@@ -60,6 +60,12 @@ def expected_sales(sales: np.ndarray) -> np.ndarray:
     return expected
 
 
+def _scoring_prior(relations: Relations) -> np.ndarray:
+    """Training learns who buys what given all-time popularity, so today's popularity can take its place."""
+    sales, recent = relations.bundle_user.lengths, relations.recent_sales
+    return np.log(expected_sales(sales) * (1 if recent is None else (recent + 1) / (sales + 1)))
+
+
 class CataloguePlan(NamedTuple):
     bundles: np.ndarray | None  # the rows to fetch
     seen: Csr  # each user's bundles, as places among those
@@ -81,7 +87,7 @@ class Catalogue(nn.Module):
         self.root_sizes = constant(np.sqrt(relations.bundle_item.lengths))
         # A bundle that nobody has bought may just be new, so in training it is no negative.
         self.prior = constant(
-            np.log(expected_sales(sales)) if use == "scoring" else np.where(sales > 0, np.log1p(sales), NEVER)
+            _scoring_prior(relations) if use == "scoring" else np.where(sales > 0, np.log1p(sales), NEVER)
         )
         self.sampler = settings.bundle_sampler(relations) if use == "sampled" else None
         if use == "whole":

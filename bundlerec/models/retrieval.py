@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bundlerec.data.csr import Csr
-from bundlerec.data.shop import Relations
+from bundlerec.data.relations import Relations
 from bundlerec.models.base import Loss, as_tensors
 from bundlerec.models.layers import unit_rows
 from bundlerec.models.likelihood import Items, Softmax
@@ -27,7 +27,7 @@ class Jaccard:
 class Similarity:
     def __init__(self, relations: Relations, unit_items: Tensor, alpha: float) -> None:
         self._jaccard, self._items, self._alpha = Jaccard(relations), unit_items, alpha
-        self._bundles = self._direction(relations.bundle_item)
+        self.bundles = self._direction(relations.bundle_item)
 
     def _direction(self, sets: Csr) -> Tensor:
         return unit_rows(pooled(self._items, as_tensors(sets, self._items.device)))
@@ -35,7 +35,7 @@ class Similarity:
     def __call__(self, sets: Csr) -> Tensor:
         """(14)."""
         jaccard = torch.from_numpy(self._jaccard(sets)).to(self._items)
-        return jaccard.addmm_(self._direction(sets), self._bundles.T, beta=self._alpha, alpha=1 - self._alpha)
+        return jaccard.addmm_(self._direction(sets), self.bundles.T, beta=self._alpha, alpha=1 - self._alpha)
 
 
 def relaxed_ranking_loss(

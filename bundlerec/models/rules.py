@@ -6,14 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bundlerec.data.shop import Relations
+from bundlerec.data.relations import Relations
 from bundlerec.models.base import Model, ModelConfig
 from bundlerec.models.scoring import Query, Scorer
 
 
 class PopularityScorer(Scorer):
     def __init__(self, relations: Relations) -> None:
-        self.sales = torch.from_numpy(relations.bundle_user.lengths).float()
+        recent = relations.recent_sales
+        self.sales = torch.from_numpy(relations.bundle_user.lengths if recent is None else recent).float()
 
     def scores(self, query: Query) -> Tensor:
         return self.sales.repeat(len(query.users), 1)
@@ -31,8 +32,11 @@ class OverlapScorer(Scorer):
         return torch.from_numpy(shared)
 
 
+RULES = {"popularity": PopularityScorer, "overlap": OverlapScorer}
+
+
 class Popularity(Model):
-    """A bundle's number of buyers in training."""
+    """A bundle's number of buyers, weighted towards the latest where there are timestamps."""
 
     @classmethod
     def scorer(cls, config: ModelConfig, relations: Relations, tensors: Mapping[str, Tensor]) -> Scorer:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from bundlerec.data.shop import Relations
+from bundlerec.data.relations import Relations
 from bundlerec.graph.sampling import Fanout, renumbered
 from bundlerec.models.base import Step
 from bundlerec.models.candidates import CandidateSampler, log_prior

@@ -3,14 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Literal, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from bundlerec.data.csr import Csr
-from bundlerec.data.shop import Relations
+from bundlerec.data.relations import Relations
 from bundlerec.errors import UserError
 
 T = TypeVar("T")
@@ -25,12 +25,8 @@ class Query:
     items: Csr
 
     @classmethod
-    def for_users(cls, users: np.ndarray, relations: Relations, *more_bundles: Csr) -> Self:
-        """Training histories, and the user-bundle pairs of `more_bundles`."""
-        bundles = relations.user_bundle[users]
-        for pairs in more_bundles:
-            bundles |= pairs[users]
-        return cls(users, bundles, relations.user_item[users])
+    def for_users(cls, users: np.ndarray, relations: Relations) -> Self:
+        return cls(users, relations.bundles_of(users), relations.items_of(users))
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Query":
         return Query(self.users[rows], self.bundles[rows], self.items[rows])
@@ -72,6 +68,16 @@ class Scorer(ABC):
         """For which users the scores mean something. The others get popular bundles."""
         return query.bundles.lengths + query.items.lengths > 0
 
+    def vectors(self, kind: Literal["bundle", "item"]) -> Tensor:
+        """One row for each bundle or item, such that like ones point the same way."""
+        raise UserError(f"this run's model has no {kind} vectors; pooled, bridge and joint have")
+
+    def factors(self, query: Query) -> tuple[Tensor, Tensor]:
+        """Vectors of the query's users and of all bundles, whose inner products are the scores."""
+        raise UserError(
+            "this run's score is not an inner product; train model=pooled model.overlap=false, or model=bgcn"
+        )
+
     def compose(self, query: Query, wishes: Wishes, keys: np.ndarray) -> np.ndarray:
         """New bundles as users by `wishes.count` by items, padded with -1. `keys` decide what is sampled."""
         raise UserError("this run's model only ranks bundles; to generate them, train model=joint or bridge")
@@ -82,9 +88,18 @@ class VectorScorer(Scorer):
 
     def __init__(self, relations: Relations, users: Tensor, bundles: Tensor) -> None:
         self._relations, self._users, self._bundles = relations, users, bundles
+        if len(bundles) < relations.bundles:
+            raise UserError("this run's model cannot score new bundles; pooled, bridge and joint can")
+
+    def vectors(self, kind: Literal["bundle", "item"]) -> Tensor:
+        return self._bundles if kind == "bundle" else super().vectors(kind)
+
+    def factors(self, query: Query) -> tuple[Tensor, Tensor]:
+        return self._users[torch.from_numpy(query.users)].to(self._bundles.device), self._bundles
 
     def scores(self, query: Query) -> Tensor:
-        return self._users[torch.from_numpy(query.users)].to(self._bundles.device) @ self._bundles.T
+        users, bundles = self.factors(query)
+        return users @ bundles.T
 
     def knows(self, query: Query) -> np.ndarray:
         # The vector of a user with no training history is its random start.

@@ -3,7 +3,7 @@
 import json
 import shutil
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -33,9 +33,16 @@ def _make_file(file: Path, rows: int, width: int) -> None:
 class FileStore(Store):
     """Every call is collective. Making a store deletes the files of the one before."""
 
-    def __init__(self, tables: Tables, world: World, folder: Path, users: np.ndarray | None = None) -> None:
+    def __init__(
+        self,
+        tables: Tables,
+        sizes: Mapping[str, int],
+        world: World,
+        folder: Path,
+        users: np.ndarray | None = None,
+    ) -> None:
         super().__init__(self._written_table, users)
-        self._tables, self._world, self._folder = tables, world, folder
+        self._tables, self._sizes, self._world, self._folder = tables, sizes, world, folder
         with world.together():  # no rank is still reading the old files
             pass
         world.on_main(self._clear)
@@ -69,7 +76,7 @@ class FileStore(Store):
         chunks = (
             (ids, weight[ids[0] - held.start :][: len(ids)]) for ids in self._my_chunks(np.arange(count))
         )
-        return self._written(count, weight.shape[1], chunks)
+        return self._written(self._sizes[name], weight.shape[1], chunks)
 
     def _my_chunks(self, ids: np.ndarray) -> list[np.ndarray]:
         mine = self._world.share(ids)

@@ -8,25 +8,24 @@ from pydantic import Field, PositiveFloat
 
 from bundlerec.data.csr import Csr
 from bundlerec.data.shop import Shop
-from bundlerec.data.vocabulary import Ids, id_list
+from bundlerec.data.vocabulary import Ids
 from bundlerec.errors import UserError
 from bundlerec.models.retrieval import Jaccard
 from bundlerec.models.scoring import Query, Scorer, Wishes
 from bundlerec.randomness import hashed
-from bundlerec.serving.output import TEXT
+from bundlerec.serving.catalogue import known_rows, rows_of
+from bundlerec.serving.output import TEXT, titled
 from bundlerec.settings import Settings
 
 MAX_SIZE, MAX_COUNT = 256, 64
-GENERATED = pa.schema(
-    {
-        "user": TEXT,
-        "bundle": pa.int32(),
-        "position": pa.int32(),
-        "item": TEXT,
-        "nearest_bundle": TEXT,
-        "nearest_jaccard": pa.float32(),
-    }
-)
+COLUMNS = {
+    "user": TEXT,
+    "bundle": pa.int32(),
+    "position": pa.int32(),
+    "item": TEXT,
+    "nearest_bundle": TEXT,
+    "nearest_jaccard": pa.float32(),
+}
 
 
 class GenerateRequest(Settings):
@@ -40,27 +39,26 @@ class GenerateRequest(Settings):
     history: Literal["all", "train"] = "all"
 
 
-def item_rows(shop: Shop, setting: str, ids: Ids) -> np.ndarray:
-    names = id_list(ids)
-    rows = shop.ids["item"].rows_of(names)
-    if len(unknown := np.flatnonzero(rows < 0)):
-        raise UserError(f"{setting}= names an unknown item: {names[unknown[0]]!r}")
-    return rows
-
-
 class Composer:
     def __init__(
-        self, scorer: Scorer, shop: Shop, request: GenerateRequest, include: Ids, exclude: Ids
+        self,
+        scorer: Scorer,
+        shop: Shop,
+        request: GenerateRequest,
+        include: Ids,
+        exclude: Ids,
+        unavailable: Ids,
     ) -> None:
-        self._scorer, self._shop, self._request = scorer, shop, request
-        self._include, self._exclude = (
-            item_rows(shop, "include", include),
-            item_rows(shop, "exclude", exclude),
-        )
-        self._jaccard = Jaccard(shop.relations)
+        self._scorer, self._shop, self._request, items = scorer, shop, request, shop.ids["item"]
+        self.schema = pa.schema(COLUMNS | ({} if items.titles is None else {"title": TEXT}))
+        missing = known_rows(items, "unavailable", unavailable)
+        self._off_sale = shop.relations.item_bundle[missing].indices
+        self._include = rows_of(items, "include", include)
+        self._exclude = np.union1d(rows_of(items, "exclude", exclude), missing)
+        self._jaccard = shop.relations.remembered(Jaccard)
         if len(both := np.intersect1d(self._include, self._exclude)):
             raise UserError(
-                f"the item {shop.ids['item'].ids[both[0]].as_py()!r} is in both include= and exclude="
+                f"the item {items.ids[both[0]].as_py()!r} is in both include= and exclude= or unavailable="
             )
         if len(self._include) > (request.size or MAX_SIZE):
             raise UserError(
@@ -99,6 +97,7 @@ class Composer:
         bundles = composed[user, slot]
         number = np.arange(len(user)) - np.searchsorted(user, user) + 1
         likeness = self._jaccard(Csr.from_padded(bundles, shop.relations.items))
+        likeness[:, self._off_sale] = 0
         nearest, jaccard = likeness.argmax(1), likeness.max(1)
 
         row, position = np.nonzero(bundles >= 0)
@@ -109,5 +108,6 @@ class Composer:
             shop.ids["item"].ids_of(bundles[row, position]),
             shop.ids["bundle"].ids_of(pa.array(nearest[row], mask=jaccard[row] == 0)),
             jaccard[row],
+            *titled(shop.ids["item"], bundles[row, position]).values(),
         ]
-        return pa.table(columns, schema=GENERATED)
+        return pa.table(columns, schema=self.schema)

@@ -6,15 +6,22 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
+from bundlerec.data.vocabulary import Vocabulary
 from bundlerec.errors import UserError
 from bundlerec.storage import drafted
 
 TEXT = pa.large_string()
+
+
+def titled(names: Vocabulary, rows: np.ndarray) -> dict[str, pa.Array]:
+    """The column of titles, where the data has any."""
+    return {} if names.titles is None else {"title": names.titles.take(rows)}
 
 
 def _as_spreadsheet_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -56,6 +63,8 @@ def deliver(
     file = Path(out).expanduser()
     if file.suffix.lower() not in WRITERS:
         raise UserError(f"out={out} must end in one of {', '.join(WRITERS)}")
+    if file.suffix.lower() == ".csv" and any(pa.types.is_nested(field.type) for field in schema):
+        raise UserError(f"out={out}: CSV cannot hold vectors; write .parquet or .jsonl")
     with drafted(file) as draft, draft.open("wb") as stream:
         WRITERS[file.suffix.lower()](stream, schema, chunks)
     return None

@@ -1,28 +1,33 @@
-"""A loaded model, and the verbs that use one."""
+"""A loaded model, and what can be asked of it."""
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from bundlerec.data.csr import Csr
-from bundlerec.data.vocabulary import Ids, id_list
+from bundlerec.data.relations import Relations
+from bundlerec.data.shop import HELD_OUT
+from bundlerec.data.vocabulary import Ids, Vocabulary, id_list
 from bundlerec.errors import UserError
-from bundlerec.evaluation.evaluator import TEST_USERS, report, sampled
-from bundlerec.evaluation.slices import by_head, by_slice
+from bundlerec.evaluation.assessment import assess
+from bundlerec.evaluation.slices import by_head
+from bundlerec.evaluation.task import TEST_USERS, task_of
 from bundlerec.evaluation.topk import Ranker, chunks
 from bundlerec.models.mixture import Mixture
-from bundlerec.models.scoring import Query
-from bundlerec.parallel.world import Device, World, choose_device, join_world
-from bundlerec.serving.generation import GENERATED, Composer, GenerateRequest, item_rows
-from bundlerec.serving.output import TEXT
-from bundlerec.serving.saved_model import load_model
+from bundlerec.models.rules import RULES
+from bundlerec.models.scoring import Query, Scorer
+from bundlerec.parallel.world import World
+from bundlerec.serving.catalogue import Offer, known_rows, rows_of
+from bundlerec.serving.generation import Composer, GenerateRequest
+from bundlerec.serving.insight import contributions, nearest
+from bundlerec.serving.output import TEXT, titled
+from bundlerec.serving.saved_model import SavedModel
 from bundlerec.serving.sharing import deliver_together
 from bundlerec.settings import Settings
 
@@ -30,43 +35,58 @@ log = logging.getLogger(__name__)
 
 PathName = str | os.PathLike[str]
 History = Literal["all", "train"]
-RECOMMENDATIONS = pa.schema(
-    {"user": TEXT, "rank": pa.int32(), "bundle": TEXT, "score": pa.float32(), "source": TEXT}
-)
+RankerName = Literal["model", "popularity", "overlap"]
+# Users' names, and the query about those at some of their places.
+Askers = tuple[pa.Array, Callable[[np.ndarray], Query]]
+MAX_K = 10_000
 SOURCES = pa.array(["model", "fallback"], TEXT)
 
 
-class _Placement(Settings):
-    device: Device
-
-
-class _Sample(Settings):
-    test_users: PositiveInt | None
-
-
 class _Request(Settings):
-    k: PositiveInt
-    history: History
+    k: int = Field(1, ge=1, le=MAX_K)
+    history: History = "all"
+    ranker: RankerName = "model"
+    repeats: bool | None = None
+    test_users: PositiveInt | None = None
+    kind: Literal["users", "bundles"] = "users"
 
 
 class Recommender:
-    """Given a `world`, its ranks share the users. All make the same calls, and rank 0 gets the tables."""
+    """The ranks of `world` share the users. All make the same calls, and rank 0 gets the tables."""
 
-    def __init__(self, run: PathName, world: World) -> None:
-        self._world = world
-        self.config, self.scorer, self.shop = load_model(Path(run).expanduser(), self._world.device)
-        self._ranker = Ranker(self.scorer, self.shop.relations)
+    def __init__(self, model: SavedModel, world: World) -> None:
+        self._model, self._world, self.config, self.shop = model, world, model.config, model.shop
+        self._prepared = cache(self._prepare)
 
-    def evaluate(self, test_users: int | None = TEST_USERS) -> dict[str, Any]:
+    def _scorer(self, ranker: RankerName, relations: Relations) -> Scorer:
+        return self._model.scorer(relations) if ranker == "model" else RULES[ranker](relations)
+
+    def _prepare(self, history: History, repeats: bool | None, ranker: RankerName) -> Ranker:
+        relations = self.shop.at("now" if history == "all" else "valid", self._repeats(repeats))
+        return Ranker(self._scorer(ranker, relations), relations)
+
+    def _repeats(self, repeats: bool | None) -> bool:
+        return self._model.repeats if repeats is None else repeats
+
+    @property
+    def scorer(self) -> Scorer:
+        return self._prepared("all", None, "model").scorer
+
+    def evaluate(self, test_users: int | None = TEST_USERS, repeats: bool | None = None) -> dict[str, Any]:
         """Validation and test metrics beside chance and the rules; test metrics by slice and by head."""
-        given = (
-            self.scorer,
-            sampled(self.shop, _Sample.checked({"test_users": test_users}).test_users),
-            self._world,
-        )
-        results = {"model": self.config.name, **report(*given), **by_slice(*given)}
-        if isinstance(self.scorer, Mixture):
-            results["heads"] = by_head(self.scorer, *given[1:])
+        _Request.checked({"test_users": test_users, "repeats": repeats})
+        if self.shop.split.by == "none":
+            raise UserError(
+                "this run was refitted on all its data, so none is left to test on: evaluate its source"
+            )
+        repeats, world = self._repeats(repeats), self._world
+        results = {
+            "model": self.config.name,
+            **assess(self._model.scorer, self.shop, world, repeats, test_users),
+        }
+        if isinstance(self.scorer, Mixture) and not results["objection"]:
+            valid, test = (task_of(self.shop, split, repeats, test_users) for split in HELD_OUT)
+            results["heads"] = by_head(self._model.scorer, valid, test, world)
         return results
 
     def recommend(
@@ -75,17 +95,49 @@ class Recommender:
         k: int = 20,
         history: History = "all",
         out: PathName | None = None,
+        *,
+        items: Ids | None = None,
+        bundles: Ids | None = None,
+        allow: Ids | None = None,
+        deny: Ids = (),
+        unavailable: Ids = (),
+        new_bundles: Mapping[str, Ids] | None = None,
+        repeats: bool | None = None,
+        ranker: RankerName = "model",
     ) -> pa.Table | None:
         """The best `k` bundles that each user does not have, as an Arrow table or in the file `out`.
 
-        `history="train"` forgets validation and test pairs, which gives the lists that were evaluated.
-        A user who is unknown or has no history gets popular bundles, with "fallback" as their source.
+        `items` and `bundles` are the history of one unseen user. `allow` and `deny` list bundles, and
+        `unavailable` items. A user with no history gets popular bundles, with "fallback" as their source.
         """
-        _Request.checked({"k": k, "history": history})
-        names, rows = self._find_users(users)
-        parts = list(chunks(np.arange(len(rows)), self.shop.relations.bundles))
-        make = lambda part: self._recommendations(names.take(part), self._query(rows[part], history), k)  # noqa: E731
-        return deliver_together(self._world, RECOMMENDATIONS, parts, make, out)
+        _Request.checked({"k": k, "history": history, "repeats": repeats, "ranker": ranker})
+        ranking = self._prepared(history, repeats, ranker)
+        offer = Offer(ranking.relations, self.shop.ids, new_bundles or {})
+        if (allowed := offer.allowed(allow, deny, unavailable)) is not None or new_bundles:
+            scorer = self._scorer(ranker, offer.relations) if new_bundles else ranking.scorer
+            ranking = Ranker(scorer, offer.relations, allowed)
+        if not ranking.scorer.serves_unseen_users and (items is not None or bundles is not None):
+            raise UserError(
+                "this run's model serves only users that it trained on; pooled, bridge and joint take any"
+            )
+        names, ask = self._askers(offer.relations, users, items, bundles, offer.bundles)
+
+        def make(part: np.ndarray) -> pa.Table:
+            best = ranking.rank(ask(part), k)
+            user, place = np.nonzero(best.bundles >= 0)
+            found = best.bundles[user, place]
+            columns = {
+                "user": names.take(part[user]),
+                "rank": (place + 1).astype(np.int32),
+                "bundle": offer.bundles.ids_of(found),
+                "score": best.scores[user, place],
+                "source": SOURCES.take(best.fallback[user].astype(np.int8)),
+            }
+            return pa.table(columns | titled(offer.bundles, found))
+
+        schema = {"user": TEXT, "rank": pa.int32(), "bundle": TEXT, "score": pa.float32(), "source": TEXT}
+        schema |= {} if offer.bundles.titles is None else {"title": TEXT}
+        return self._deliver(pa.schema(schema), len(names), offer.relations.bundles, make, out)
 
     def generate(
         self,
@@ -94,6 +146,8 @@ class Recommender:
         include: Ids = (),
         exclude: Ids = (),
         out: PathName | None = None,
+        *,
+        unavailable: Ids = (),
         **options: Any,
     ) -> pa.Table | None:
         """New bundles for some users, for all, or for a history of `items` that belongs to no user.
@@ -101,84 +155,96 @@ class Recommender:
         `options` are the fields of `GenerateRequest`: size, count, method, new_only and so on.
         """
         request = GenerateRequest.checked(options)
-        if users is not None and items is not None:
-            raise UserError("give users= or items=, not both")
-        composer = Composer(self.scorer, self.shop, request, include, exclude)
-        relations = self.shop.relations
+        ranking = self._prepared(request.history, None, "model")
+        composer = Composer(ranking.scorer, self.shop, request, include, exclude, unavailable)
         if items is not None:
-            had = Csr.from_padded(item_rows(self.shop, "items", items)[None], relations.items)
-            query = Query(np.array([-1]), Csr.empty(1, relations.bundles), had)
-            return deliver_together(
-                self._world,
-                GENERATED,
-                [np.arange(1)],
-                lambda _: composer.compose(pa.nulls(1, TEXT), query),
-                out,
-            )
-        names, rows = self._find_users(users)
-        parts = list(chunks(np.arange(len(rows)), relations.bundles * request.count))
-        return deliver_together(
-            self._world,
-            GENERATED,
-            parts,
-            lambda part: composer.compose(names.take(part), self._query(rows[part], request.history)),
-            out,
+            rows_of(self.shop.ids["item"], "items", items := id_list(items))
+        names, ask = self._askers(ranking.relations, users, items)
+        cost = ranking.relations.bundles * request.count
+        return self._deliver(
+            composer.schema, len(names), cost, lambda part: composer.compose(names.take(part), ask(part)), out
         )
 
-    def _find_users(self, users: Ids | None) -> tuple[pa.Array, np.ndarray]:
-        vocabulary = self.shop.ids["user"]
+    def similar(
+        self, bundles: Ids | None = None, items: Ids | None = None, k: int = 10, out: PathName | None = None
+    ) -> pa.Table | None:
+        """The `k` bundles most like each of `bundles`, or the items most like each of `items`."""
+        _Request.checked({"k": k})
+        if (bundles is None) == (items is None):
+            raise UserError("give either bundles= or items=")
+        kind: Any = "item" if bundles is None else "bundle"
+        rows = rows_of(self.shop.ids[kind], f"{kind}s", bundles if items is None else items)  # type: ignore[arg-type]
+        table = nearest(self.scorer.vectors(kind), self.shop.ids[kind], kind, rows, k)
+        return self._deliver(table.schema, 1, 1, lambda _: table, out)
+
+    def explain(
+        self, user: str | int, bundle: str | int | None = None, k: int = 10, out: PathName | None = None
+    ) -> pa.Table | None:
+        """Which of the user's bundles and items add most to the score of `bundle`, by default their best."""
+        _Request.checked({"k": k})
+        ranking = self._prepared("all", None, "model")
+        query = Query.for_users(rows_of(self.shop.ids["user"], "user", str(user)), ranking.relations)
+        rows = (
+            ranking.rank(query, 1).bundles[0]
+            if bundle is None
+            else rows_of(self.shop.ids["bundle"], "bundle", str(bundle))
+        )
+        if rows[0] < 0:
+            raise UserError(f"user {user!r} has every bundle: name one with bundle=")
+        table = contributions(ranking.scorer, self.shop, query, int(rows[0]), k)
+        return self._deliver(table.schema, 1, 1, lambda _: table, out)
+
+    def vectors(self, kind: Literal["users", "bundles"], out: PathName | None = None) -> pa.Table | None:
+        """A user's times a bundle's is the score. Users who get the fallback have none."""
+        _Request.checked({"kind": kind})
+        ranking, ids = self._prepared("all", None, "model"), self.shop.ids[kind[:-1]].ids
+        _, bundles = ranking.scorer.factors(Query.for_users(np.zeros(1, np.int64), ranking.relations))
+        schema = pa.schema({kind[:-1]: TEXT, "vector": pa.list_(pa.float32(), bundles.shape[1])})
+
+        def make(rows: np.ndarray) -> pa.Table:
+            if kind == "users":
+                query = Query.for_users(rows, ranking.relations)
+                known = ranking.scorer.knows(query)
+                rows, values = rows[known], ranking.scorer.factors(query)[0].cpu()[known]
+            else:
+                values = bundles[rows].cpu()
+            vectors = pa.FixedSizeListArray.from_arrays(values.numpy().ravel(), bundles.shape[1])
+            return pa.table([ids.take(rows), vectors], schema=schema)
+
+        return self._deliver(schema, len(ids), bundles.shape[1], make, out)
+
+    def _deliver(
+        self,
+        schema: pa.Schema,
+        count: int,
+        cost: int,
+        make: Callable[[np.ndarray], pa.Table],
+        out: PathName | None,
+    ) -> pa.Table | None:
+        return deliver_together(self._world, schema, list(chunks(np.arange(count), cost)), make, out)
+
+    def _askers(
+        self,
+        relations: Relations,
+        users: Ids | None,
+        items: Ids | None,
+        bundles: Ids | None = None,
+        bundle_ids: Vocabulary | None = None,
+    ) -> Askers:
+        ids = self.shop.ids
+        if items is not None or bundles is not None:
+            if users is not None:
+                raise UserError("give users= or a history (items=, bundles=), not both")
+            had = {"bundles": (bundle_ids or ids["bundle"], bundles), "items": (ids["item"], items)}
+            sets = [
+                Csr.from_padded(known_rows(names, key, () if given is None else given)[None], len(names))
+                for key, (names, given) in had.items()
+            ]
+            return pa.nulls(1, TEXT), lambda _: Query(np.array([-1]), *sets)
         if users is None:
-            return vocabulary.ids, np.arange(len(vocabulary))
+            return ids["user"].ids, lambda part: Query.for_users(part, relations)
         names = id_list(users)
-        rows = vocabulary.rows_of(names)
+        rows = ids["user"].rows_of(names)
         if len(unknown := np.flatnonzero(rows < 0)):
             log.warning("%d of the users are unknown, such as %r", len(unknown), names[unknown[0]])
-        return pa.array(names, TEXT), rows
-
-    def _query(self, rows: np.ndarray, history: History) -> Query:
-        return Query.for_users(
-            rows, self.shop.relations, *(self.shop.held_out.values() if history == "all" else ())
-        )
-
-    def _recommendations(self, names: pa.Array, query: Query, k: int) -> pa.Table:
-        ranking = self._ranker.rank(query, k)
-        user, place = np.nonzero(ranking.bundles >= 0)
-        columns = [
-            names.take(user),
-            (place + 1).astype(np.int32),
-            self.shop.ids["bundle"].ids_of(ranking.bundles[user, place]),
-            ranking.scores[user, place],
-            SOURCES.take(ranking.fallback[user].astype(np.int8)),
-        ]
-        return pa.table(columns, schema=RECOMMENDATIONS)
-
-
-def load(run: PathName, device: Device = "auto") -> Recommender:
-    """Open a run folder, or a copy of its `model/` folder."""
-    return Recommender(run, World(choose_device(_Placement.checked({"device": device}).device)))
-
-
-@contextmanager
-def _shared(run: PathName, device: Device) -> Iterator[Recommender]:
-    with join_world(_Placement.checked({"device": device}).device) as world:
-        with world.together():
-            recommender = Recommender(run, world)
-        yield recommender
-
-
-def evaluate(run: PathName, device: Device = "auto", **request: Any) -> dict[str, Any]:
-    """`load(run).evaluate(**request)`. Under torchrun the ranks share the users."""
-    with _shared(run, device) as recommender:
-        return recommender.evaluate(**request)
-
-
-def recommend(run: PathName, device: Device = "auto", **request: Any) -> pa.Table | None:
-    """`load(run).recommend(**request)`. Under torchrun the ranks share the users."""
-    with _shared(run, device) as recommender:
-        return recommender.recommend(**request)
-
-
-def generate(run: PathName, device: Device = "auto", **request: Any) -> pa.Table | None:
-    """`load(run).generate(**request)`. Under torchrun the ranks share the users."""
-    with _shared(run, device) as recommender:
-        return recommender.generate(**request)
+        return pa.array(names, TEXT), lambda part: Query.for_users(rows[part], relations)

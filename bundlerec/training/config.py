@@ -3,6 +3,7 @@
 import difflib
 import itertools
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import resources
@@ -12,16 +13,17 @@ from hydra import compose, initialize_config_module
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from pydantic import Field, NonNegativeFloat, PositiveInt, SerializeAsAny, field_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, SerializeAsAny, field_validator
 
 from bundlerec.data.prepare import ItemHistory
 from bundlerec.errors import UserError
-from bundlerec.evaluation.evaluator import TEST_USERS
+from bundlerec.evaluation.assessment import MONITOR
 from bundlerec.evaluation.metrics import METRICS
+from bundlerec.evaluation.task import MIN_RETURNING_USERS, TEST_USERS
 from bundlerec.models import DEFAULT_MODEL, MODELS, model_class, model_config
 from bundlerec.models.base import ModelConfig
 from bundlerec.parallel.layout import Layout
@@ -29,6 +31,7 @@ from bundlerec.parallel.world import Device
 from bundlerec.settings import Settings
 
 GROUPS = ("model", "experiment")
+PLACEMENT = ("device", "parallel", "checkpoint_seconds", "progress")
 
 
 class TrainConfig(Settings):
@@ -43,8 +46,13 @@ class TrainConfig(Settings):
         20_000, description="size of the fixed sample that validates each epoch; null for all"
     )
     test_users: PositiveInt | None = Field(TEST_USERS, description="the same for the final figures")
+    min_valid_users: NonNegativeInt = Field(
+        MIN_RETURNING_USERS, description="imported data is refused if fewer held-out users have a history"
+    )
+    repeats: bool = Field(False, description="offer, and count, bundles that a user already has")
+    warm_start: str | None = Field(None, description="a run whose best weights are the start")
     monitor: list[str] = Field(
-        ["recall@20", "ndcg@20"],
+        list(MONITOR),
         min_length=1,
         description="the validation metrics whose sum picks the best epoch",
     )
@@ -68,9 +76,7 @@ class TrainConfig(Settings):
 
     def decisive(self) -> dict[str, Any]:
         """The settings that decide the result, by dotted name. The others may change when a run resumes."""
-        return dict(
-            flatten(self.model_dump(exclude={"device", "parallel", "checkpoint_seconds", "progress"}))
-        )
+        return dict(flatten(self.model_dump(exclude=set(PLACEMENT))))
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -82,6 +88,8 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def as_override(key: str, value: Any) -> str:
+    if isinstance(value, str | os.PathLike):  # Hydra reads none of JSON's escapes
+        return f"{key}={QuotedString(os.fspath(value), Quote.double).with_quotes()}"
     return f"{key}={json.dumps(value)}"
 
 

@@ -2,34 +2,34 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from bundlerec.data.dataset import Dataset
 from bundlerec.data.prepare import open_dataset
 from bundlerec.errors import DivergedError, UserError
-from bundlerec.evaluation.evaluator import report, sampled
+from bundlerec.evaluation.assessment import assess
 from bundlerec.evaluation.metrics import METRICS
+from bundlerec.evaluation.task import describe_support, objection, support
 from bundlerec.models.base import LearnedConfig
 from bundlerec.parallel.layout import Layout
 from bundlerec.parallel.world import World, join_world
-from bundlerec.serving.saved_model import MODEL_FOLDER, save_model, scorer_of
+from bundlerec.serving.recommender import Recommender
+from bundlerec.serving.report import write_report
+from bundlerec.serving.saved_model import MODEL_FOLDER, SavedModel
 from bundlerec.storage import read_json, write_json
 from bundlerec.training.allocator import reusing_memory
 from bundlerec.training.config import TrainConfig, as_override, compose_config
 from bundlerec.training.learner import Learner
-from bundlerec.training.loop import Loop, Progress
+from bundlerec.training.loop import Loop, Progress, Recipe
 from bundlerec.training.monitoring import Curves, peak_memory
-from bundlerec.training.run_folder import claim
+from bundlerec.training.run_folder import METRICS_FILE, REPORT_FILE, claim
 from bundlerec.training.stopping import StopSignal
 
 log = logging.getLogger(__name__)
-
-METRICS_FILE = "metrics.json"
 
 
 def train(
@@ -41,19 +41,31 @@ def train(
     The same call resumes a run that was cut short.
     """
     config = compose_config([*(as_override(key, value) for key, value in settings.items()), *overrides])
-    # A rule has no weights to place.
-    learns = isinstance(config.model, LearnedConfig)
+    open_data = partial(open_dataset, os.fspath(data), config.item_history)
+    return run_job(config, os.fspath(data), open_data, Path(out).expanduser())
+
+
+def run_job(
+    config: TrainConfig,
+    data: str,
+    open_data: Callable[[bool], Dataset],
+    folder: Path,
+    recipe: Recipe | None = None,
+) -> dict[str, Any]:
+    """`open_data` is told whether to check the checksums. One rank of each node does so for all of them."""
+    learns, stop = isinstance(config.model, LearnedConfig), StopSignal()
     layout = config.parallel.resolved() if learns else Layout(tables="local", engine="plain")
-    folder = Path(out).expanduser()
-    stop = StopSignal()
     with stop.listening(), join_world(config.device, layout.needs_group) as world, ExitStack() as held:
         with world.together():
             layout.import_libraries(world)
-            # One rank of each node checks the checksums for all of them.
-            dataset = open_dataset(os.fspath(data), config.item_history, verify=world.local_rank == 0)
+            dataset = open_data(world.local_rank == 0)
         if len(set(world.gather(dataset.fingerprint))) > 1:
             raise UserError(f"data={data} is not the same data on every node")
-        world.on_main(lambda: held.enter_context(claim(folder, config, os.fspath(data), dataset.fingerprint)))
+        if recipe is None:
+            log.info("%s", describe_support(facts := support(dataset.shop, config.repeats)))
+            if learns and (cause := objection(dataset.shop, facts, config.min_valid_users)):
+                raise UserError(cause)
+        world.on_main(lambda: held.enter_context(claim(folder, config, data, dataset.fingerprint)))
         with world.together():
             if not folder.is_dir():
                 raise UserError(f"out={folder} must be on a file system that all nodes share")
@@ -61,55 +73,66 @@ def train(
             log.info("%s is already trained", folder)
         else:
             held.enter_context(reusing_memory())
-            _train(config, layout, dataset, folder, world, stop)
+            log.info(
+                "%s on %d users, %d bundles and %d items",
+                config.model.name,
+                *map(len, dataset.shop.ids.values()),
+            )
+            loop = _start(config, layout, dataset, folder, world, recipe)
+            _finish(config, dataset, folder, world, loop, stop)
         return world.on_main(lambda: read_json(folder / METRICS_FILE))
 
 
-def _train(
-    config: TrainConfig, layout: Layout, dataset: Dataset, folder: Path, world: World, stop: StopSignal
-) -> None:
-    shop, name = dataset.shop, config.model.name
-    log.info("%s on %d users, %d bundles and %d items", name, *map(len, shop.ids.values()))
-    loop = None
-    if isinstance(config.model, LearnedConfig):
-        log.info("%d x %s, %s tables, %s engine", world.size, world.device.type, layout.tables, layout.engine)
-        learner = Learner(config.model, shop.relations, layout, config.seed, world)
-        log.info("a step reads %s", "a sample of the graph" if learner.model.sampled else "the whole graph")
-        loop = Loop(config, learner, dataset, folder)
-    progress = loop.progress if loop else Progress()
+def _start(
+    config: TrainConfig, layout: Layout, dataset: Dataset, folder: Path, world: World, recipe: Recipe | None
+) -> Loop | None:
+    if not isinstance(config.model, LearnedConfig):
+        return None  # a rule has no weights
+    log.info("%d x %s, %s tables, %s engine", world.size, world.device.type, layout.tables, layout.engine)
+    learner = Learner(config.model, dataset.shop.training, layout, config.seed, world)
+    log.info("a step reads %s", "a sample of the graph" if learner.model.sampled else "the whole graph")
+    return Loop(config, learner, dataset, folder, recipe)
 
+
+def _run(loop: Loop, curves: Curves, stop: StopSignal) -> None:
+    try:
+        with stop.deferred():
+            loop.run(curves, stop)
+    except DivergedError as error:
+        saved = loop.checkpoints.saved()
+        kept = f"The last good checkpoint is {saved[-1]}" if saved else "No checkpoint was saved"
+        raise DivergedError(f"{error}, so training stopped. {kept}. Try a lower model.lr") from error
+
+
+def _finish(
+    config: TrainConfig, dataset: Dataset, folder: Path, world: World, loop: Loop | None, stop: StopSignal
+) -> None:
+    shop, progress = dataset.shop, loop.progress if loop else Progress()
     with Curves(folder / "tensorboard", progress.step, world) as curves:
         curves.add_settings(
             config.decisive(), [f"{group}/{m}" for group in ("best", "test") for m in METRICS]
         )
-        tensors: dict[str, Tensor] = {}
-        files: Mapping[Tensor, Path] = {}
         if loop:
-            try:
-                with stop.deferred():
-                    loop.run(curves, stop)
-            except DivergedError as error:
-                kept = (
-                    f"The last good checkpoint is {saved[-1]}"
-                    if (saved := loop.checkpoints.saved())
-                    else "No checkpoint was saved"
-                )
-                raise DivergedError(f"{error}, so training stopped. {kept}. Try a lower model.lr") from error
-            tensors, files, *_ = loop.export()
-
-        scorer = scorer_of(config.model, shop.relations, tensors, world.device)
-        results = report(scorer, sampled(shop, config.test_users), world)
-        curves.add("best", results["valid"], progress.step)
-        curves.add("test", results["test"], progress.step)
-
-    metrics = {
-        "model": name,
-        **results,
-        "train_seconds": progress.seconds,
-        "epochs": progress.epoch,
-        "best_epoch": progress.best_epoch,
-        "peak_memory": peak_memory(world),
-        "curve": progress.curve,
-    }
-    world.on_main(lambda: save_model(folder / MODEL_FOLDER, config.model, tensors, shop, files))
+            _run(loop, curves, stop)
+        tensors, files = loop.export()[:2] if loop else ({}, {})
+        model = SavedModel(config.model, tensors, shop, world.device, config.repeats)
+        results: dict[str, Any] = {}
+        if shop.split.by != "none":
+            limits = config.test_users, config.monitor, config.min_valid_users
+            results = assess(model.scorer, shop, world, config.repeats, *limits)
+        for group, split in {"best": "valid", "test": "test"}.items():
+            curves.add(group, results.get(split, {}), progress.step)
+        metrics = {
+            "model": config.model.name,
+            **results,
+            "train_seconds": progress.seconds,
+            "epochs": progress.epoch,
+            "best_epoch": progress.best_epoch,
+            "peak_memory": peak_memory(world),
+            "curve": progress.curve,
+        }
+        served = Recommender(model, World(world.device))
+        world.on_main(lambda: write_report(folder / REPORT_FILE, served, metrics))
+        world.on_main(lambda: curves.add_items(served.scorer, shop))
+    world.on_main(lambda: model.save(folder / MODEL_FOLDER, files))
     world.on_main(lambda: write_json(folder / METRICS_FILE, metrics))  # last: it marks the run as finished

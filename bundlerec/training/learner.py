@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bundlerec.data.relations import Relations
 from bundlerec.data.shards import Records, select
-from bundlerec.data.shop import Relations
 from bundlerec.errors import DivergedError
 from bundlerec.models import model_class
-from bundlerec.models.base import LearnedConfig, Loss, Plan, Step, Store, as_tensors, merged, rows_at
+from bundlerec.models.base import LearnedConfig, Loss, Model, Plan, Step, Store, as_tensors, merged, rows_at
 from bundlerec.parallel.layout import Layout
 from bundlerec.parallel.optimizers import gradient_of
 from bundlerec.parallel.store import FileStore
@@ -57,10 +57,9 @@ class Learner:
     def __init__(
         self, config: LearnedConfig, relations: Relations, layout: Layout, seed: int, world: World
     ) -> None:
-        self.config, self.world, self._layout = config, world, layout
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            self.model = model_class(config.name)(config, relations)
+        self.config, self.world, self._layout, self._seed = config, world, layout, seed
+        self.model = self._model_for(relations)
+        self._larger: Model | None = None
         self.tables, self.engine = layout.place(self.model, config, seed, world)
 
     def prepare(self, records: Records, step: Step) -> Plan:
@@ -120,8 +119,32 @@ class Learner:
         for adam in filter(None, [self.tables.adam, *self.engine.adams]):
             adam.set_steps(steps)
 
-    def store(self, scratch: Path, users: np.ndarray | None = None) -> Store:
-        """For the model's `export`. Only `users`, if given, will be scored."""
-        if self.model.sampled:
-            return FileStore(self.tables, self.world, scratch, users)
-        return Store(lambda name: self.tables.read(name, None))
+    def _model_for(self, relations: Relations) -> Model:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self._seed)
+            return model_class(self.config.name)(self.config, relations)
+
+    @torch.no_grad()
+    def export(
+        self, relations: Relations, scratch: Path, users: np.ndarray | None = None
+    ) -> tuple[dict[str, Tensor], dict[Tensor, Path]]:
+        """The model's tensors, and the files of those mapped. Only `users`, if given, will be scored.
+
+        `relations` may have more ids than training saw. Their rows are zero, so they are what they link to.
+        """
+        model = self.model
+        if relations is not model.relations:
+            self._larger = model = self._larger or self._model_for(relations).to(self.world.device)
+            model.load_state_dict(self.model.state_dict())
+        sizes = {name: table.rows for name, table in model.tables.items()}
+        store: Store
+        if model.sampled:
+            store = FileStore(self.tables, sizes, self.world, scratch, users)
+        else:
+            store = Store(lambda name: _padded(self.tables.read(name, None), sizes[name]))
+        tensors = model.export(store)
+        return tensors, store.release(tensors.values())
+
+
+def _padded(table: Tensor, rows: int) -> Tensor:
+    return table if len(table) == rows else torch.nn.functional.pad(table, (0, 0, 0, rows - len(table)))

@@ -4,7 +4,7 @@ import logging
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -19,23 +19,33 @@ from bundlerec.data.csr import Csr
 from bundlerec.data.dataset import Dataset
 from bundlerec.data.stream import batches, prefetched
 from bundlerec.errors import Stopped
-from bundlerec.evaluation.evaluator import Evaluator, sample_of
+from bundlerec.evaluation.evaluator import Evaluator
 from bundlerec.evaluation.mixing import MixFitter, split_validation
+from bundlerec.evaluation.task import task_of
 from bundlerec.models.base import Plan, Step
 from bundlerec.models.mixture import MIX, Mixture
 from bundlerec.models.scoring import Scorer
-from bundlerec.serving.saved_model import scorer_of
+from bundlerec.serving.saved_model import SavedModel
 from bundlerec.training.checkpoints import Checkpoints
 from bundlerec.training.config import TrainConfig
+from bundlerec.training.copies import WeightCopies
 from bundlerec.training.learner import Learner, Piece, StepLosses
 from bundlerec.training.monitoring import Curves, peak_memory
 from bundlerec.training.run_folder import CHECKPOINT_FOLDER, SCRATCH_FOLDER
 from bundlerec.training.stopping import StopSignal
+from bundlerec.training.warm_start import warm_start
 
 log = logging.getLogger(__name__)
 
 GPU_STEPS_UNREAD = 32
 SAVING_SHARE = 0.1  # large checkpoints are spaced so that they take at most this much of the time
+
+
+class Recipe(NamedTuple):
+    """What validation chose in an earlier run, for one that has none."""
+
+    phases: list[str]  # of each epoch
+    mix: Tensor | None
 
 
 class Exported(NamedTuple):
@@ -61,7 +71,9 @@ class Progress:
 
 
 class Loop:
-    def __init__(self, config: TrainConfig, learner: Learner, dataset: Dataset, folder: Path) -> None:
+    def __init__(
+        self, config: TrainConfig, learner: Learner, dataset: Dataset, folder: Path, recipe: Recipe | None
+    ) -> None:
         self._config, self._learner, self._scratch = config, learner, folder / SCRATCH_FOLDER
         self.checkpoints = Checkpoints(folder / CHECKPOINT_FOLDER, learner.world)
         self._world, self._phases = learner.world, learner.model.phases
@@ -70,16 +82,18 @@ class Loop:
         self._epoch_records = min(
             self._shards.records, self._batch_size * (config.epoch_steps or sys.maxsize)
         )
-        self._valid = sample_of(dataset.shop.held_out["valid"], config.valid_users)
+        self._shop, self._recipe = dataset.shop, recipe
+        self._valid = task_of(dataset.shop, "valid", config.repeats, config.valid_users)
         # Where the answers are mostly new bundles, a model that ranks those below the old ones scores zero
         # at every epoch. How well it ranks them among themselves then still tells the epochs apart.
-        unsold = dataset.shop.relations.never_bought
-        self._new_bundles = unsold if unsold[self._valid.indices].mean() > 0.5 else None
-        self._best = self._copy_of_weights("best")
-        self._mean = self._copy_of_weights("mean") if learner.config.averaging else []
+        unsold, answers = dataset.shop.relations.never_bought, self._valid.answers
+        self._new_bundles = unsold if unsold[answers.indices].sum() > answers.pairs / 2 else None
+        self._copies = WeightCopies(learner)
 
         stored = self.checkpoints.load(state := self._state())
         self.progress = Progress(**stored or {})
+        if config.warm_start and not stored:
+            warm_start(learner, dataset.shop, Path(config.warm_start).expanduser())
         if stored:
             learner.adopt(state, self.progress.step)
             log.info("resuming from step %d, in epoch %d", self.progress.step, self.progress.epoch + 1)
@@ -87,49 +101,59 @@ class Loop:
         self._started, self._saving_seconds = self._saved_at - self.progress.seconds, 0.0
         self._unread: list[StepLosses] = []
 
-    def _copy_of_weights(self, label: str) -> list[Piece]:
-        return [
-            Piece(f"{label}/{name}", tensor.to("cpu", copy=True), rows)
-            for name, tensor, rows in self._learner.weights()
-        ]
-
     def _state(self) -> list[Piece]:
-        return [*self._learner.pieces(), *self._best, *self._mean]
+        return [*self._learner.pieces(), *self._copies.pieces]
+
+    def _phase(self) -> str | None:
+        """That of the epoch to come, or None at the end."""
+        progress = self.progress
+        if self._recipe:
+            return next(iter(self._recipe.phases[progress.epoch :]), None)
+        return (
+            next(iter(self._phases[progress.phase :]), None) if progress.epoch < self._config.epochs else None
+        )
 
     def run(self, curves: Curves, stop: StopSignal) -> None:
         """Train to the end, and leave the best weights in the learner."""
         progress = self.progress
-        while progress.epoch < self._config.epochs and progress.phase < len(self._phases):
-            self._train_epoch(curves, stop)
-            self._validate(curves)
+        while phase := self._phase():
+            self._train_epoch(phase, curves, stop)
+            self._copies.add_to_mean(progress.epoch)
+            if self._recipe:
+                log.info("epoch %d of %d (%s)", progress.epoch, len(self._recipe.phases), phase)
+                self._copies.keep_as_best()
+                progress.best_epoch, progress.seconds = progress.epoch, time.monotonic() - self._started
+            else:
+                self._validate(phase, curves)
             # The first checkpoint comes early, so that a folder that cannot take one is found out early.
             self._save_if_due(curves, stop, progress.epoch == 1)
         self._save_if_due(curves, stop, True)
-        self._restore_best()
+        self._copies.restore_best()
 
     def export(self, everyone: bool = True) -> Exported:
         """Unless it is for `everyone`, it can score only the validation users, and only as known users."""
-        learner, answers = self._learner, self._valid
-        store = learner.store(self._scratch, None if everyone else np.flatnonzero(answers.lengths))
-        with torch.no_grad():
-            tensors = learner.model.export(store)
-        scorer = scorer_of(learner.config, learner.model.relations, tensors, self._world.device)
-        if isinstance(scorer, Mixture):
+        (relations, answers), world = self._valid, self._world
+        users = None if everyone else np.flatnonzero(answers.lengths)
+        tensors, files = self._learner.export(self._shop.relations, self._scratch, users)
+        scorer = SavedModel(self._learner.config, tensors, self._shop, world.device).scorer(relations)
+        if self._recipe and self._recipe.mix is not None:
+            tensors[MIX] = self._recipe.mix
+        elif isinstance(scorer, Mixture):
             fitting, answers = split_validation(answers)
-            tensors[MIX] = scorer.weights = MixFitter(scorer, fitting, self._world).weights(unseen=everyone)
-        return Exported(tensors, store.files, scorer, answers)
+            tensors[MIX] = scorer.weights = MixFitter(scorer, fitting, world).weights(unseen=everyone)
+        return Exported(tensors, files, scorer, answers)
 
-    def _prepared_steps(self) -> Iterator[tuple[Plan, Step, int]]:
+    def _prepared_steps(self, phase: str) -> Iterator[tuple[Plan, Step, int]]:
         progress, world, seed = self.progress, self._world, self._config.seed
         stream = batches(
             self._shards, self._batch_size, seed, progress.epoch, progress.offset, world.rank, world.size
         )
         count = -(-(self._epoch_records - progress.offset) // self._batch_size)
         for number, batch in enumerate(islice(stream, count), progress.step):
-            step = Step(seed, number, self._phases[progress.phase])
+            step = Step(seed, number, phase)
             yield self._learner.prepare(batch.records, step), step, batch.size
 
-    def _train_epoch(self, curves: Curves, stop: StopSignal) -> None:
+    def _train_epoch(self, phase: str, curves: Curves, stop: StopSignal) -> None:
         progress, world = self.progress, self._world
         bar = tqdm(
             desc=f"epoch {progress.epoch + 1}",
@@ -139,7 +163,7 @@ class Loop:
             leave=False,
             disable=None if self._config.progress and world.is_main else True,
         )
-        with bar, closing(prefetched(self._prepared_steps())) as steps:
+        with bar, closing(prefetched(self._prepared_steps(phase))) as steps:
             began = time.monotonic()
             for plan, step, size in steps:
                 self._unread.append(self._learner.step(plan, step))
@@ -164,54 +188,30 @@ class Loop:
             curves.add("loss", losses | {"total": sum(losses.values())}, report.step)
         return losses
 
-    @contextmanager
-    def _averaged_weights(self) -> Iterator[None]:
-        """Add this epoch's weights to their running mean, and put the mean in their place for a while."""
-        pairs = list(zip(self._mean, self._learner.weights(), strict=False))
-        decay, latest = (
-            self._learner.config.averaging,
-            [live.tensor.to("cpu", copy=True) for _, live in pairs],
-        )
-        for mean, live in pairs:
-            mean.tensor.lerp_(live.tensor.cpu(), (1 - decay) / (1 - decay**self.progress.epoch))
-            live.tensor.copy_(mean.tensor)
-        yield
-        for (_, live), tensor in zip(pairs, latest, strict=True):
-            live.tensor.copy_(tensor)
-
-    def _validate(self, curves: Curves) -> None:
-        progress, learner = self.progress, self._learner
-        began = time.monotonic()
-        with self._averaged_weights():
+    def _validate(self, phase: str, curves: Curves) -> None:
+        progress, began = self.progress, time.monotonic()
+        with self._copies.averaged():
             *_, scorer, answers = self.export(everyone=False)
-            evaluator = Evaluator(learner.model.relations, answers, self._world)
+            evaluator = Evaluator(self._valid.relations, answers, self._world)
             metrics = evaluator.measure(scorer)
             among_new = {} if self._new_bundles is None else evaluator.measure(scorer, self._new_bundles)
-        phase = self._phases[progress.phase]
-        progress.seconds = time.monotonic() - self._started
+        score = sum(metrics[name] + among_new.get(name, 0) for name in self._config.monitor)
+        improved, progress.seconds = score > progress.best_score, time.monotonic() - self._started
         times = {"seconds": progress.seconds, "validation_seconds": time.monotonic() - began}
-        progress.curve.append({"epoch": progress.epoch, "phase": phase, **times, **metrics})
+        progress.curve.append({"epoch": progress.epoch, "phase": phase, "best": improved, **times, **metrics})
         curves.add("valid", metrics, progress.step)
         curves.add("valid_among_new_bundles", among_new, progress.step)
         curves.add("memory", peak_memory(self._world), progress.step)
-
-        score = sum(metrics[name] + among_new.get(name, 0) for name in self._config.monitor)
-        improved = score > progress.best_score
         shown = "  ".join(f"{name} {metrics[name]:.4f}" for name in self._config.monitor)
         log.info("epoch %d (%s)  valid %s%s", progress.epoch, phase, shown, "  best" if improved else "")
+
         progress.stale_epochs += 1
         if improved:
             progress.best_score, progress.best_epoch, progress.stale_epochs = score, progress.epoch, 0
-            for best, live in zip(self._best, self._mean or learner.weights(), strict=True):
-                best.tensor.copy_(live.tensor)
-        elif progress.stale_epochs >= learner.config.patience:
+            self._copies.keep_as_best()
+        elif progress.stale_epochs >= self._learner.config.patience:
             progress.phase, progress.stale_epochs = progress.phase + 1, 0
-            self._restore_best()
-
-    def _restore_best(self) -> None:
-        for best, live in zip(self._best, self._learner.weights(), strict=True):
-            live.tensor.copy_(best.tensor)
-        self._learner.engine.adopt()
+            self._copies.restore_best()
 
     def _save_if_due(self, curves: Curves, stop: StopSignal, always: bool = False) -> None:
         """The ranks decide together, so a signal to any one of them saves all at the same step."""

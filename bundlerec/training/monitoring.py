@@ -7,11 +7,17 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
+from bundlerec.data.shop import Shop
+from bundlerec.errors import UserError
+from bundlerec.models.scoring import Scorer
 from bundlerec.parallel.world import World
+
+PROJECTED_ITEMS = 2000
 
 
 def peak_memory(world: World) -> dict[str, float]:
@@ -49,6 +55,19 @@ class Curves:
             plain = {name: str(v) if v is None or isinstance(v, list) else v for name, v in settings.items()}
             for summary in hparams(plain, dict.fromkeys(metrics, 0.0)):
                 self._writer._get_file_writer().add_summary(summary)
+
+    def add_items(self, scorer: Scorer, shop: Shop) -> None:
+        """The vectors of the best-selling items, for the projector."""
+        try:
+            vectors = scorer.vectors("item")
+        except UserError:  # this model has none
+            return
+        relations = shop.relations
+        sales = relations.item_user.lengths + relations.bundle_user.lengths @ relations.bundle_item.to_scipy()
+        rows = np.argsort(-sales)[:PROJECTED_ITEMS]
+        labels = [" ".join(label.split()) for label in shop.ids["item"].labels(rows)]  # one line each
+        if self._writer:
+            self._writer.add_embedding(vectors[rows], labels, tag="items")
 
     def flush(self) -> None:
         if self._writer:

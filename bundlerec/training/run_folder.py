@@ -14,6 +14,7 @@ from bundlerec.training.config import TrainConfig
 
 CONFIG_FILE = "config.yaml"
 CHECKPOINT_FOLDER, SCRATCH_FOLDER = "checkpoints", ".scratch"
+METRICS_FILE, REPORT_FILE = "metrics.json", "report.html"
 LOCK_FILE = ".lock"
 REMEDY = "Choose another out=, or delete that folder"
 
@@ -65,6 +66,11 @@ def claim(folder: Path, config: TrainConfig, data: str, fingerprint: str) -> Ite
             with drafted(folder / CONFIG_FILE) as draft:
                 draft.write_text(yaml.safe_dump(values, sort_keys=False), encoding="utf-8")
         yield
+    except UserError:
+        # A run that was refused before it began must not block the corrected command.
+        if [entry.name for entry in folder.iterdir() if not entry.name.startswith(".")] == [CONFIG_FILE]:
+            (folder / CONFIG_FILE).unlink()
+        raise
     finally:
         shutil.rmtree(folder / SCRATCH_FOLDER, ignore_errors=True)
         lock.release()

@@ -56,14 +56,18 @@ def sweep(*overrides: str, data: str | os.PathLike[str], out: str | os.PathLike[
         run = Path(out).expanduser() / _folder_name([s for s in settings if s.partition("=")[0] in swept])
         log.info("sweep: %s", run)
         try:
-            valid = train(*settings, data=data, out=run)["valid"]
+            metrics = train(*settings, data=data, out=run)
         except DivergedError as error:
             log.warning("%s: %s", run, error)
             return 0.0
+        if metrics["objection"]:
+            raise UserError(metrics["objection"])
+        valid = metrics["valid"]
         results[run] = {
             "run": str(run),
             "score": sum(valid[m] for m in compose_config(settings).monitor),
             "valid": valid,
+            "leak": metrics["leak"],
         }
         return results[run]["score"]
 

@@ -1,0 +1,58 @@
+"""Ids and bundles that are past a limit, damaged or ambiguous."""
+
+from bundlerec.data.shop import MAX_BUNDLE_SIZE
+from bundlerec.data.vocabulary import MAX_ID_LENGTH
+from bundlerec.errors import UserError
+from bundlerec.importing.database import Database
+
+PRODUCTS = ("bundle", "item", "parent")
+ID_ROLES = ("user", *PRODUCTS, "order")
+ROUNDED = r"contains(id, 'E+') AND regexp_full_match(id, '\d[.,]\d+E\+\d\d')"
+
+
+def _ids(database: Database, roles: tuple[str, ...]) -> str:
+    columns = ((table, role) for table, found in database.roles.items() for role in roles if role in found)
+    return " UNION ALL ".join(f"SELECT {role}_ AS id FROM {table}" for table, role in columns)
+
+
+def check_rounded_ids(database: Database) -> None:
+    if rounded := database.one(f"FROM ({_ids(database, ID_ROLES)}) WHERE {ROUNDED} LIMIT 1"):
+        raise UserError(
+            f"the id {rounded!r} is a long number that a spreadsheet has rounded, so different ids may look "
+            "alike. Export that column as text"
+        )
+
+
+def within_limit(cell: str, role: str) -> str:
+    """SQL that stops the reading at the first id that is too long."""
+    message = f"'a {role} id has ' || length({cell}) || ' characters, and the limit is {MAX_ID_LENGTH}'"
+    return f"if(length({cell}) > {MAX_ID_LENGTH}, error({message}), {cell})"
+
+
+def check_spaces(database: Database) -> None:
+    for ids in (_ids(database, ("user",)), _ids(database, PRODUCTS)):
+        spaced = f"SELECT DISTINCT id FROM ({ids}) WHERE starts_with(id, ' ') OR ends_with(id, ' ')"
+        clash = f"FROM ({spaced}) s SEMI JOIN ({ids}) o ON trim(s.id) = trim(o.id) AND s.id <> o.id"
+        if database.one(f"{spaced} LIMIT 1") and (twin := database.one(f"{clash} LIMIT 1")):
+            raise UserError(
+                f"the ids {twin!r} and {twin.strip()!r} differ only in spaces: "
+                "say trim=true if they are one, or trim=false if they are two"
+            )
+
+
+def check_sizes(database: Database, pairs: str) -> None:
+    sizes = f"SELECT bundle, count(DISTINCT item) AS size FROM ({pairs}) pairs(bundle, item) GROUP BY 1"
+    bundle, *size = database.row(f"{sizes} HAVING size > {MAX_BUNDLE_SIZE} LIMIT 1")
+    if size:
+        raise UserError(f"the bundle {bundle!r} has {size[0]:,} items, and the limit is {MAX_BUNDLE_SIZE:,}")
+
+
+def check_sold_bundles(database: Database) -> None:
+    sold = "FROM (SELECT DISTINCT sku AS bundle FROM purchases WHERE is_bundle)"
+    database.count(
+        "bundles sold whose items are unknown", f"SELECT count(*) {sold} ANTI JOIN contents USING (bundle)"
+    )
+    if (example := database.one(f"{sold} LIMIT 1")) and not database.one(
+        f"{sold} SEMI JOIN contents USING (bundle) LIMIT 1"
+    ):
+        raise UserError(f"no bundle sold, such as {example!r}, is in bundle_item=; ids are compared as text")

@@ -1,0 +1,110 @@
+"""From `sided` to a `Shop`. The ids of training come first, so later sales cannot renumber them."""
+
+from functools import reduce
+from operator import or_
+
+import numpy as np
+
+from bundlerec.data.csr import Csr
+from bundlerec.data.relations import Relations
+from bundlerec.data.shop import HELD_OUT, KINDS, Shop, Split
+from bundlerec.data.vocabulary import Vocabulary
+from bundlerec.errors import UserError
+from bundlerec.importing.database import Database
+
+# A sale counts half after this share of the time since the first sale.
+HALF_LIFE_SHARE = 0.1
+TITLED_ITEMS = 3
+FIRST_SIDES = {
+    "user": "SELECT customer AS id, side FROM sided",
+    "bundle": "SELECT sku AS id, side FROM sided WHERE is_bundle UNION ALL SELECT bundle, 1 FROM contents",
+    "item": """SELECT sku AS id, side FROM sided WHERE NOT is_bundle
+        UNION ALL SELECT item, later::TINYINT FROM contents JOIN bundle_ids ON bundle = id""",
+}
+
+
+def _titles(database: Database) -> None:
+    """From the tables of titles, else from the order lines. A bundle with none is named by its items."""
+    sources = {"item": ["SELECT NULL::VARCHAR id, NULL::VARCHAR title, 0 trust"]}
+    sources["bundle"] = sources["item"].copy()
+    for kind, found in sources.items():
+        found += [f"SELECT {kind}_, title_, 1 FROM {kind}s"] * (f"{kind}s" in database.roles)
+        found += ["SELECT item_, title_, 2 FROM items"] * ("items" in database.roles)
+        found += ["SELECT DISTINCT item_, title_, 3 FROM orders"] * (
+            "title" in database.roles.get("orders", ())
+        )
+        if kind == "bundle":
+            found.append(
+                f"""SELECT bundle, array_to_string(min(title, {TITLED_ITEMS}), ' + ')
+                || if(count(*) > {TITLED_ITEMS}, ' + ...', ''), 4
+                FROM contents JOIN item_titles ON item = id GROUP BY 1"""
+            )
+        database.run(
+            f"""CREATE TABLE {kind}_titles AS SELECT id, min((trust, title))[2] AS title
+            FROM ({" UNION ALL ".join(found)}) WHERE title IS NOT NULL GROUP BY id"""
+        )
+
+
+def _vocabulary(database: Database, kind: str) -> Vocabulary:
+    database.run(
+        f"""CREATE TABLE {kind}_ids AS SELECT *, (row_number() OVER (ORDER BY later, id) - 1)::INT AS row
+        FROM (SELECT id, min(side) > 0 AS later FROM ({FIRST_SIDES[kind]}) GROUP BY id)"""
+    )
+    titles = "" if kind == "user" else f"LEFT JOIN {kind}_titles USING (id)"
+    query = f"SELECT id{', title' * bool(titles)} FROM {kind}_ids {titles} ORDER BY row"
+    return Vocabulary.of_table(database.connection.sql(query).to_arrow_table())
+
+
+def _recent_sales(database: Database, bundles: int, last_side: int) -> np.ndarray:
+    """Each bundle's sales up to that side, weighted towards the latest and scaled to their own number."""
+    sales = f"FROM sided WHERE is_bundle AND side <= {last_side}"
+    first, last = database.run(f"SELECT min(moment), max(moment) {sales}").fetchall()[0]
+    # Whole numbers add up alike in any order.
+    weight = f"(2 ** (30 + (moment - {last}) / {max(HALF_LIFE_SHARE * (last - first), 1)}))::BIGINT"
+    found = database.run(
+        f"""SELECT row, sum(weight)::DOUBLE AS total, count(*) AS buyers FROM bundle_ids
+        JOIN (SELECT sku AS id, max({weight}) AS weight {sales} GROUP BY sku, customer)
+        USING (id) GROUP BY row"""
+    ).fetchnumpy()
+    totals = np.bincount(found["row"], found["total"], bundles)
+    return (totals * (found["buyers"].sum() / totals.sum())).astype(np.float32)
+
+
+def numbered_shop(database: Database, split: Split) -> Shop:
+    _titles(database)
+    ids = {kind: _vocabulary(database, kind) for kind in KINDS}
+
+    def relation(pairs: str, row_kind: str, column_kind: str) -> Csr:
+        found = database.run(
+            f"""SELECT r.row AS rows, c.row AS columns FROM ({pairs}) pairs(a, b)
+            JOIN {row_kind}_ids r ON a = r.id JOIN {column_kind}_ids c ON b = c.id"""
+        ).fetchnumpy()
+        return Csr.from_pairs(found["rows"], found["columns"], (len(ids[row_kind]), len(ids[column_kind])))
+
+    bundles, items = (
+        [
+            relation(
+                f"SELECT customer, sku FROM sided WHERE is_bundle = {kind == 'bundle'} AND side = {side}",
+                "user",
+                kind,
+            )
+            for side in range(3)
+        ]
+        for kind in ("bundle", "item")
+    )
+    if not bundles[0].pairs:
+        raise UserError("no sale of a bundle is left for training: there are too few, or all were returned")
+    pairs = sum(reduce(or_, sides).pairs for sides in (bundles, items))
+    database.count("repeat purchases", f"SELECT count(*) - {pairs} FROM purchases")
+    known = [database.one(f"SELECT count(*) FROM {kind}_ids WHERE NOT later") for kind in KINDS]
+    if not known[-1]:
+        raise UserError("no bundle sold in training has a known item")
+    moments = [*HELD_OUT, "now"] if split.by == "time" else []
+    return Shop(
+        Relations.build(bundles[0], items[0], relation("FROM contents", "bundle", "item")),
+        dict(zip(HELD_OUT, bundles[1:], strict=True)),
+        ids,
+        split.model_copy(update={"known": known, "rows": database.counts | {"distinct pairs kept": pairs}}),
+        dict(zip(HELD_OUT, items[1:], strict=True)),
+        {moment: _recent_sales(database, len(ids["bundle"]), side) for side, moment in enumerate(moments)},
+    )

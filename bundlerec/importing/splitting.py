@@ -1,0 +1,137 @@
+"""Making `sided`, the purchases with a side each: 0 is training, 1 validation and 2 test. And `contents`."""
+
+from bundlerec.errors import UserError
+from bundlerec.importing.checks import check_sizes
+from bundlerec.importing.database import Database
+from bundlerec.importing.times import DAY, as_text
+
+SPLIT_ENDS = (0.7, 0.8)
+SALES = "FROM purchases WHERE is_bundle AND quantity > 0"
+
+
+def _side(value: str, first: float, second: float) -> str:
+    return f"(({value} >= {first})::TINYINT + ({value} >= {second})::TINYINT)"
+
+
+def choose_cuts(database: Database, valid_from: int | None, test_from: int | None) -> tuple[int, int]:
+    """Those not given divide the bundles' sales 7:1:2, at midnight if that leaves each side some."""
+    if undated := database.one(f"SELECT count(*) {SALES} AND moment IS NULL"):
+        raise UserError(f"{undated:,} sales of bundles have no time: fill it in, or say split=random")
+
+    def after(share: float, among: str = "true") -> int:
+        return database.one(f"SELECT quantile_disc(moment, {share}) {SALES} AND {among}") or 0
+
+    first, second = valid_from, test_from
+    if first is None:
+        first = after(SPLIT_ENDS[0]) if second is None else after(7 / 8, f"moment < {second}")
+    if second is None:
+        second = after(SPLIT_ENDS[1]) if valid_from is None else after(1 / 3, f"moment >= {first}")
+    at_midnight = valid_from or first // DAY * DAY, test_from or second // DAY * DAY
+    for cuts in (at_midnight, (first, second), (first, test_from or first + 1)):
+        if (
+            cuts[0] < cuts[1]
+            and database.one(f"SELECT count(DISTINCT {_side('moment', *cuts)}) {SALES}") == 3
+        ):
+            return cuts
+    earliest, latest = map(as_text, database.row(f"SELECT min(moment), max(moment) {SALES}"))
+    raise UserError(
+        f"the cuts leave training, validation or test with no sale of a bundle; the sales run from "
+        f"{earliest} to {latest}. Set valid_from= and a later test_from= between those, or split=random"
+    )
+
+
+def _items_have_only_days(database: Database) -> bool:
+    """If so, and the bundles have times of day, an item may have been bought at any hour of its day."""
+    whole_days = database.run(f"SELECT is_bundle, max(moment % {DAY}) = 0 FROM purchases GROUP BY 1")
+    return dict(whole_days.fetchall()) == {True: False, False: True}
+
+
+def _cancel_returns(database: Database, period: str) -> None:
+    """Only within a period: a return after a cut must not change what was known before it."""
+    database.run(
+        f"""CREATE TABLE returned AS
+        SELECT customer, sku, is_bundle AS kind, {period} AS period, sum(quantity) AS kept
+        FROM purchases SEMI JOIN (FROM purchases WHERE quantity < 0) USING (customer, sku, is_bundle)
+        GROUP BY ALL"""
+    )
+    database.count("returns", "DELETE FROM purchases WHERE quantity < 0")
+    database.count(
+        "purchases cancelled by a return",
+        f"""DELETE FROM purchases p USING returned r WHERE kept <= 0 AND period IS NOT DISTINCT FROM {period}
+        AND p.customer = r.customer AND p.sku = r.sku AND is_bundle = kind""",
+    )
+
+
+def _make_contents(database: Database, sided_parts: str) -> None:
+    """With no catalogue, a bundle holds the items that it was sold with on its earliest side."""
+    if "bundle_item" in database.roles:
+        database.run("CREATE TABLE contents AS SELECT DISTINCT bundle_ bundle, item_ item FROM bundle_item")
+        return
+    database.run(
+        f"""CREATE TABLE contents AS SELECT bundle, item
+        FROM (SELECT bundle, item, min(side) AS side FROM ({sided_parts}) GROUP BY ALL)
+        QUALIFY side = min(side) OVER (PARTITION BY bundle)"""
+    )
+    check_sizes(database, "FROM contents")
+
+
+def split_by_time(database: Database, *cuts: int) -> None:
+    latest = f"(moment + if(is_bundle, 0, {DAY - 1}))" if _items_have_only_days(database) else "moment"
+    period = _side(latest, *cuts)
+    _cancel_returns(database, period)
+    # An order goes with its last row. An item row that neither it nor its order dates may be of any time.
+    undated = database.one("SELECT count(*) > count(moment) FROM purchases")
+    with_ends = "LEFT JOIN order_ends USING (customer, basket)"
+    database.run(
+        f"""CREATE TABLE order_ends AS SELECT customer, basket, max({period}) AS ending FROM purchases
+            WHERE basket IS NOT NULL AND ({period} > 0 OR {undated}) GROUP BY ALL;
+        CREATE VIEW sided AS SELECT *, coalesce(ending, {period}, 2) AS side FROM purchases {with_ends}"""
+    )
+    unplaced = "SELECT count(*) FROM sided WHERE moment IS NULL AND ending IS NULL"
+    database.count("item rows with no time, kept out of training", unplaced)
+    _make_contents(
+        database, f"SELECT *, coalesce(ending, {_side('moment', *cuts)}) side FROM parts {with_ends}"
+    )
+
+
+# An item row goes with a held-out sale of its order or, where either has no order, of its time. It does so
+# too if that bundle holds the item and nothing shows it bought apart, unless a bundle of training holds it.
+TIES = """
+    CREATE VIEW alone AS SELECT *, rowid AS line FROM purchases WHERE NOT is_bundle;
+    CREATE VIEW held AS FROM sales WHERE side > 0;
+    CREATE VIEW sold_items AS
+        SELECT customer, item, basket, moment, side FROM sales JOIN contents ON sku = bundle;
+    CREATE TABLE ties AS SELECT line, max(side) AS side FROM (
+        SELECT line, side FROM alone JOIN held USING (customer, basket)
+        UNION ALL SELECT line, side FROM alone a JOIN held h ON a.customer = h.customer AND {same_time}
+            WHERE a.basket IS NULL OR h.basket IS NULL
+        UNION ALL SELECT line, side FROM alone a JOIN sold_items h ON a.customer = h.customer AND sku = item
+            WHERE side > 0 AND NOT coalesce({apart}, false) AND NOT EXISTS (
+                FROM sold_items t WHERE t.side = 0 AND t.customer = a.customer AND t.item = a.sku)
+    ) GROUP BY line;
+    CREATE VIEW sided AS FROM sales UNION ALL BY NAME
+        SELECT * EXCLUDE (line, side), coalesce(side, 0) AS side FROM alone LEFT JOIN ties USING (line)
+"""
+
+
+def split_at_random(database: Database, seed: int) -> None:
+    """A side follows from a hash of the customer and the order, so tomorrow's import keeps today's sides."""
+
+    def side(sku: str) -> str:
+        event = f"coalesce('o' || basket, 't' || moment, 'b' || {sku})"
+        return _side(
+            f"md5_number_lower(concat_ws(chr(31), {seed}, customer, {event})) / 2 ** 64", *SPLIT_ENDS
+        )
+
+    _cancel_returns(database, "0")
+    _make_contents(database, f"SELECT *, {side('bundle')} AS side FROM parts")
+    database.run(f"CREATE TABLE sales AS SELECT *, {side('sku')} AS side FROM purchases WHERE is_bundle")
+    unit = DAY if _items_have_only_days(database) else 1
+    same_time = f"a.moment // {unit} = h.moment // {unit}"
+    # Two tables may number their orders apart, so between them a time says more than an order does.
+    signs = ["a.basket <> h.basket", f"NOT ({same_time})"]
+    database.run(
+        TIES.format(
+            same_time=same_time, apart=", ".join(signs if "orders" in database.roles else signs[::-1])
+        )
+    )

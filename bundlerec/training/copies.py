@@ -1,0 +1,51 @@
+"""The best weights so far, and their running mean over epochs. Both are kept on the host."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from bundlerec.training.learner import Learner, Piece
+
+BEST = "best"
+
+
+def _overwrite(targets: Sequence[Piece], sources: Sequence[Piece]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.tensor.copy_(source.tensor)
+
+
+class WeightCopies:
+    def __init__(self, learner: Learner) -> None:
+        self._learner, self._decay = learner, learner.config.averaging
+        self._best = self._copy(BEST)
+        self._mean = self._copy("mean") if self._decay else []
+        self.pieces = [*self._best, *self._mean]
+
+    def _copy(self, label: str) -> list[Piece]:
+        return [
+            Piece(f"{label}/{name}", t.to("cpu", copy=True), rows)
+            for name, t, rows in self._learner.weights()
+        ]
+
+    def add_to_mean(self, epoch: int) -> None:
+        for mean, live in zip(self._mean, self._learner.weights(), strict=False):
+            mean.tensor.lerp_(live.tensor.cpu(), (1 - self._decay) / (1 - self._decay**epoch))
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """The mean takes the place of the live weights for a while."""
+        self._swap()
+        yield
+        self._swap()
+
+    def _swap(self) -> None:
+        for mean, live in zip(self._mean, self._learner.weights(), strict=False):
+            spare = live.tensor.to("cpu", copy=True)
+            live.tensor.copy_(mean.tensor)
+            mean.tensor.copy_(spare)
+
+    def keep_as_best(self) -> None:
+        _overwrite(self._best, self._mean or self._learner.weights())
+
+    def restore_best(self) -> None:
+        _overwrite(self._learner.weights(), self._best)
+        self._learner.engine.adopt()

@@ -1,0 +1,50 @@
+"""The `refit` verb: a run's settings on all of its data, for as long as validation chose."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bundlerec.data.prepare import prepared
+from bundlerec.errors import UserError
+from bundlerec.models.mixture import MIX
+from bundlerec.serving.saved_model import MODEL_FOLDER, SavedModel
+from bundlerec.storage import MANIFEST, checksum, read_json
+from bundlerec.training.config import PLACEMENT, as_override, compose_config
+from bundlerec.training.job import run_job
+from bundlerec.training.loop import Recipe
+from bundlerec.training.run_folder import METRICS_FILE, stored_config
+
+
+def chosen_phases(curve: list[dict[str, Any]]) -> list[str]:
+    """The phase of each epoch that led to the best weights. Epochs after a phase's best were thrown away."""
+    last_best = {epoch["phase"]: epoch["epoch"] for epoch in curve if epoch["best"]}
+    return [epoch["phase"] for epoch in curve if epoch["epoch"] <= last_best.get(epoch["phase"], 0)]
+
+
+def refit(
+    *overrides: str, run: str | os.PathLike[str], out: str | os.PathLike[str], **settings: Any
+) -> dict[str, Any]:
+    """Only settings of placement, such as `device` and `parallel.*`, may be given. The same call resumes."""
+    source, words = Path(run).expanduser(), [*(as_override(*pair) for pair in settings.items()), *overrides]
+    for key in (word.partition("=")[0] for word in words):
+        if key.partition(".")[0] not in PLACEMENT:
+            raise UserError(
+                f"refit keeps the run's settings, so it takes no {key}=; it takes {', '.join(PLACEMENT)}"
+            )
+    if not (source / METRICS_FILE).exists():
+        raise UserError(f"run={run} is not the folder of a finished run")
+    model, placement = SavedModel.load(source, torch.device("cpu")), compose_config(words)
+    if model.shop.split.by == "none":
+        raise UserError(f"run={run} is a refit already")
+    config = stored_config(source)[0].model_copy(update={key: getattr(placement, key) for key in PLACEMENT})
+    recipe = Recipe(chosen_phases(read_json(source / METRICS_FILE)["curve"]), model.tensors.get(MIX))
+    identity, name = checksum(source / MODEL_FOLDER / MANIFEST), f"all the data of {run}"
+
+    def open_data(verify: bool) -> Any:
+        dataset = prepared(f"refit {identity}", model.shop.with_nothing_held_out, name, verify)
+        dataset.fingerprint = identity  # another source is another refit, even on the same data
+        return dataset
+
+    return run_job(config, name, open_data, Path(out).expanduser(), recipe)
