@@ -16,14 +16,13 @@ import numpy as np
 import torch
 
 import bundlerec
-from benchmarks.steps import learner_steps, timed
+from benchmarks.steps import learner_of, learner_steps, timed
 from benchmarks.support import Targets, describe_machine, in_new_process, with_peak_memory
 from bundlerec.data.dataset import Dataset, write_dataset
 from bundlerec.data.generated import ShopShape, generate_shop
 from bundlerec.models.clusters import Clusters, nearest_among
 from bundlerec.parallel.world import join_world
 from bundlerec.training.config import compose_config
-from bundlerec.training.learner import Learner
 from tests.ranks import on_ranks
 
 # Draws repeat, so these give 5.1 and 51 million distinct interactions.
@@ -65,14 +64,14 @@ def on_own_core():
 
 def step_figures(data, settings):
     on_own_core()
-    config, dataset = compose_config([*settings, *SAMPLED]), Dataset(data, verify=False)
+    dataset = Dataset(data, verify=False)
     with join_world("cpu") as world:
-        learner = Learner(config.model, dataset.shop.relations, config.parallel.resolved(), 0, world)
+        learner = learner_of(dataset, world, [*settings, *SAMPLED])
         seconds, plan = timed(learner_steps(learner, dataset), world.device)
         states = [state for name in plan.rows for state in learner.tables.state(name).values()]
         return {
             "seconds": seconds,
-            "records": config.model.batch_size,
+            "records": learner.config.batch_size,
             "rows": sum(map(len, plan.rows.values())),
             "row_mb": sum(len(ids) * learner.model.tables[n].width for n, ids in plan.rows.items()) * 4e-6,
             "table_mb": sum(state.untyped_storage().nbytes() for state in states) / 1e6,

@@ -16,7 +16,7 @@ from bundlerec.training.config import compose_config
 from bundlerec.training.learner import Learner
 from bundlerec.training.monitoring import peak_memory
 
-WARM_UP_STEPS, TIMED_STEPS = 3, 20
+WARM_UP_STEPS, TIMED_STEPS, ENOUGH_SECONDS = 3, 20, 20
 
 
 def usual_steps(dataset, world, baseline, overrides, seed=0):
@@ -63,11 +63,13 @@ def learner_steps(learner, dataset):
             yield plan
 
 
-def our_steps(dataset, world, overrides):
+def learner_of(dataset, world, overrides):
     config = compose_config(overrides)
-    return learner_steps(
-        Learner(config.model, dataset.shop.relations, config.parallel.resolved(), 0, world), dataset
-    )
+    return Learner(config.model, dataset.shop.training, config.parallel.resolved(), 0, world)
+
+
+def our_steps(dataset, world, overrides):
+    return learner_steps(learner_of(dataset, world, overrides), dataset)
 
 
 def timed(steps, device):
@@ -77,6 +79,8 @@ def timed(steps, device):
         if device.type == "cuda":
             torch.cuda.synchronize()
         clock.append(time.perf_counter())
+        if len(clock) > WARM_UP_STEPS and clock[-1] - clock[0] > ENOUGH_SECONDS:
+            break
     return statistics.median(np.diff(clock[WARM_UP_STEPS - 1 :])), value
 
 

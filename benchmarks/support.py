@@ -2,6 +2,7 @@
 
 import multiprocessing
 import platform
+import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -10,6 +11,24 @@ import psutil
 import torch
 
 from bundlerec.parallel.world import choose_device
+
+BUNDLEREC = [sys.executable, "-m", "bundlerec"]
+# A process inherits its parent's peak of memory, so a small one starts the command and reports on it.
+WATCHER = """
+import resource, subprocess, sys, time
+began = time.perf_counter()
+status = subprocess.call(sys.argv[1:], stdout=subprocess.DEVNULL)
+print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6)
+sys.exit(status)
+"""
+
+
+def timed_process(command, may_fail=False):
+    """Seconds from start to exit, and the peak megabytes of its largest process."""
+    done = subprocess.run([sys.executable, "-c", WATCHER, *map(str, command)], capture_output=True, text=True)
+    if done.returncode and not may_fail:
+        sys.exit(done.stderr)
+    return tuple(map(float, done.stdout.split()))
 
 
 def in_new_process(function, *arguments):

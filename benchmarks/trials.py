@@ -8,9 +8,11 @@ import torch
 
 import bundlerec
 from bundlerec.evaluation.evaluator import Evaluator
+from bundlerec.models.clusters import Clusters
+from bundlerec.models.layers import unit_rows
 from bundlerec.models.scoring import Query
 from bundlerec.parallel.world import World
-from bundlerec.serving.saved_model import load_model
+from bundlerec.serving.saved_model import SavedModel
 
 GENERATED_ITEMS = 10
 
@@ -26,19 +28,18 @@ class Trial:
         return root / self.data / f"{self.settings.replace(' ', ',')},seed={seed}"
 
 
-def details(run):
-    return {
-        key: value
-        for key, value in bundlerec.evaluate(run).items()
-        if key in ("slices", "heads", "coverage@20")
-    }
+def heads(run):
+    return {"heads": bundlerec.evaluate(run)["heads"]}
 
 
 def similarity(run):
     """The same weights, ranking by Jaccard and cosine to the decoded bundle."""
     world = World(torch.device("cpu"))
-    config, scorer, shop = load_model(run, world.device)
-    scorer.config = config.model_copy(update={"retrieval": "similarity"})
+    model = SavedModel.load(run, world.device)
+    shop, config = model.shop, model.config.model_copy(update={"retrieval": "similarity"})
+    clusters = Clusters(shop.relations, config.graph_layers, config.max_neighbours, sampled=False)
+    model.tensors["unit_items"], model.config = unit_rows(clusters.summed(model.tensors["items"])), config
+    scorer = model.scorer(shop.relations)
     return {"similarity": Evaluator(shop.relations, shop.held_out["test"], world).measure(scorer)}
 
 
@@ -88,23 +89,32 @@ def measure(trial, root, seed):
     return results
 
 
-EXTRAS = {"details": details, "similarity": similarity, "generation": generation}
+EXTRAS = {"heads": heads, "similarity": similarity, "generation": generation}
 AMAZON = ("clothing", "electronic", "food")
 AUTHORS, PRINTED, REBUILT = "experiment=bridge_authors", "experiment=bridge_paper", "item_history=rebuilt"
 WITHOUT = {"w/o Inst": "model.instruction_share=0", "w/o Gen": "model.generator=false"}
 
 YOUSHU = {
-    "joint": Trial("youshu", "model=joint", extras=("details", "generation")),
-    "pooled": Trial("youshu", "model=pooled", extras=("details",)),
-    "bridge": Trial("youshu", "model=bridge", extras=("details", "similarity", "generation")),
+    "joint": Trial("youshu", "model=joint", extras=("heads", "generation")),
+    "pooled": Trial(
+        "youshu",
+        "model=pooled",
+    ),
+    "bridge": Trial("youshu", "model=bridge", extras=("similarity", "generation")),
     **{
-        name: Trial("youshu", f"model={name}", extras=("details",))
+        name: Trial(
+            "youshu",
+            f"model={name}",
+        )
         for name in ("crosscbr", "bgcn", "lightgcn", "mfbpr")
     },
 }
 MEAL = {name: Trial("meal", f"model={name}") for name in ("joint", "pooled", "bridge", "bgcn")}
 COLD = {
-    name: Trial("youshu-cold", f"model={name}", extras=("details",))
+    name: Trial(
+        "youshu-cold",
+        f"model={name}",
+    )
     for name in ("joint", "pooled", "overlap")
 }
 LEAKED = {

@@ -4,6 +4,7 @@ import pytest
 
 from bundlerec import UserError
 from bundlerec.data.prepare import open_dataset
+from bundlerec.data.relations import NAMES
 from tests.support import dense, public_data
 
 SAVED_AS = {
@@ -23,8 +24,8 @@ SAVED_AS = {
 
 def test_the_files_become_the_same_relations(files, shop):
     read = open_dataset(str(files)).shop
-    for name, relation in vars(shop.relations).items():
-        assert (dense(getattr(read.relations, name)) == dense(relation)).all()
+    for name in NAMES:
+        assert (dense(getattr(read.relations, name)) == dense(getattr(shop.relations, name))).all()
     for split, relation in shop.held_out.items():
         assert (dense(read.held_out[split]) == dense(relation)).all()
 

@@ -14,9 +14,9 @@ from bundlerec import UserError
 from bundlerec.data.dataset import write_dataset
 from bundlerec.data.generated import generate_shop
 from bundlerec.data.relations import Relations
-from bundlerec.data.shop import Shop
 from bundlerec.evaluation.mixing import MixFitter, split_validation
 from bundlerec.evaluation.slices import AMONG_NEVER_BOUGHT, by_slice
+from bundlerec.evaluation.task import Task
 from bundlerec.models.hints import OVERLAP_SCALE, Hints
 from bundlerec.models.mixture import Mixture
 from bundlerec.models.scoring import Query
@@ -102,7 +102,7 @@ def test_slices_equal_a_dense_count(shop):
     x[:, :30] = 0
     relations = Relations.build(sparse(x), shop.relations.user_item, shop.relations.bundle_item)
     scores = np.random.default_rng(0).normal(size=x.shape) + np.linspace(0, 9, 97)
-    found = by_slice(Given(scores), Shop(relations, shop.held_out, shop.ids), WORLD)
+    found = by_slice(Given(scores), Task(relations, shop.held_out["test"]), WORLD, "published")
 
     def top(barred):
         return ((-scores + 99 * barred).argsort(1).argsort(1) < 20) & (barred == 0)

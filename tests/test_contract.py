@@ -9,7 +9,13 @@ import pytest
 import torch
 
 import bundlerec
+from bundlerec.data.dataset import Dataset
+from bundlerec.data.stream import batches
 from bundlerec.models import MODELS, register_model
+from bundlerec.models.base import Step
+from bundlerec.parallel.layout import Layout
+from bundlerec.parallel.world import World
+from bundlerec.training.config import compose_config
 from bundlerec.training.learner import Learner
 from tests.support import BUNDLEREC, LEARNED, ROOT, assert_same_run, run_process
 
@@ -113,3 +119,12 @@ def test_the_documented_model_can_be_registered(example, data, tmp_path):
             register_model("bgcn", names["ItemTaste"])
     finally:
         del MODELS["item_taste"]
+
+
+@pytest.mark.parametrize("name", LEARNED)
+def test_a_step_reads_nothing_back_from_its_device(name, data):
+    """Tensors on the meta device have no values, so any read, which would make a GPU wait, fails."""
+    dataset, config = Dataset(data), compose_config([f"model={name}"]).model
+    learner = Learner(config, dataset.shop.relations, Layout().resolved(), 0, World(torch.device("meta")))
+    records, step = next(batches(dataset.streams[learner.model.stream], 50, 0, 0)).records, Step(0, 0, "")
+    assert learner.step(learner.prepare(records, step), step).means.is_meta

@@ -94,3 +94,11 @@ def test_the_rules():
     assert (PopularityScorer(relations).scores(query).numpy() == x.sum(0)).all()
     shares = (y + x @ z > 0) @ z.T / z.sum(1).clip(min=1)
     assert OverlapScorer(relations).scores(query).numpy() == pytest.approx(shares)
+
+
+@given(st.integers(0, 99), st.integers(1, 30), st.integers(30, 900))
+def test_sifting_finds_the_same_top(seed, k, columns):
+    scores = torch.tensor(np.random.default_rng(seed).integers(300, size=(5, columns))).float()
+    best, places = topk.top(scores, k)
+    assert torch.equal(best, scores.topk(k).values) and torch.equal(scores.gather(1, places), best)
+    assert all(len(set(row)) == k for row in places.tolist())

@@ -121,8 +121,8 @@ def test_sizes_at_the_edges(model, shop):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("items=[nothing]", "items= names an unknown item: 'nothing'"),
-        ("exclude=[{a},nothing]", "exclude= names an unknown item: 'nothing'"),
+        ("items=[nothing]", "items= names an unknown id: 'nothing'"),
+        ("exclude=[{a},nothing]", "exclude= names an unknown id: 'nothing'"),
         ("include=[{a}] exclude=[{a}]", "is in both include= and exclude="),
         ("include=[{a},{b}] size=1", "include= has 2 items, more than the size of 1"),
         ("size=204", "only 203 items are allowed"),
@@ -132,7 +132,7 @@ def test_sizes_at_the_edges(model, shop):
         ("count=1000", "count=1000"),
         ("method=greedy", "method=greedy"),
         ("new_only=yes", "expected true or false"),
-        ("users=[x] items=[{a}]", "give users= or items=, not both"),
+        ("users=[x] items=[{a}]", "give users= or a history"),
         ("run={bgcn}", "only ranks bundles"),
     ],
 )

@@ -173,3 +173,17 @@ def test_a_random_split_keeps_orders_whole_and_the_items_of_held_out_bundles_out
         *zip(kept["user"], kept["item"], strict=True),
         *((u, "own") for u in sales["user"]),
     }
+
+
+def test_with_no_catalogue_a_bundle_is_not_offered_before_its_first_sale(tmp_path):
+    lines = table(SALES, "user", "parent", "time").assign(sku="x")
+    bundlerec.import_data(orders=lines, **CUTS, out=tmp_path / "data")
+    metrics = bundlerec.train(
+        model="overlap", data=tmp_path / "data", out=tmp_path / "run", min_valid_users=1, repeats=True
+    )
+    for found in (
+        metrics,
+        metrics["baselines"]["chance"],
+    ):  # K1 and K2 first sell in validation, and K4 in test
+        assert [found[split]["recall@20"] for split in ("valid", "test")] == pytest.approx([0, 2 / 3])
+    assert bundlerec.recommend(tmp_path / "run", users="d").num_rows == 4

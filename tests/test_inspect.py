@@ -42,7 +42,7 @@ def test_sizes_and_cold_shares(data, shop):
     assert found["relations"]["train"] == pytest.approx(
         {"pairs": x.sum(), "per_row": x.sum(1).mean(), "density": x.mean()}
     )
-    assert found["cold"]["test"]["pairs_with_unsold_bundle"] == test[:, ~x.any(0)].sum() / test.sum()
+    assert found["support"]["test"]["bundles_seen"] == (test.any(0) & x.any(0)).sum()
     assert not found["leak"]["leaks"]
 
 
@@ -53,6 +53,8 @@ def test_every_verb_that_prints_metrics_labels_a_leak(cli, leaky, tmp_path):
             ["inspect", *data],
             ["train", "model=overlap", *data, f"out={out}"],
             ["evaluate", f"run={out}"],
+            ["train", "--multirun", "model=overlap", "seed=0,1", *data, f"out={out}s"],
+            ["compare", f"runs={out}s"],
         ):
             status, printed, _ = cli(*words)
             assert (status, "LEAKED" in printed) == (0, labelled)

@@ -80,10 +80,19 @@ def print_data(found: dict[str, Any]) -> None:
     say()
 
 
+def _part(count: int, whole: int) -> str:
+    return f"{count:,} ({count / max(whole, 1):.0%})"
+
+
 def print_support(results: dict[str, Any]) -> None:
+    rows = []
+    for split, facts in results["support"].items():
+        users, returning, bundles, seen, repeats = facts.values()
+        rows.append(
+            [split, f"{users:,}", _part(returning, users), f"{bundles:,}", _part(seen, bundles), repeats]
+        )
     print_table(
-        ["held out", "users", "with a history", "bundles", "seen in training", "repeats left out"],
-        [[split, *(f"{count:,}" for count in facts.values())] for split, facts in results["support"].items()],
+        ["held out", "users", "with a history", "bundles", "seen in training", "repeats left out"], rows
     )
     if results["objection"]:
         say(f"\nNO FIGURES: {results['objection']}")

@@ -9,7 +9,9 @@ import scipy.sparse as sp
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
-    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
 
 
 def firsts(ordered: np.ndarray) -> np.ndarray:
@@ -71,19 +73,27 @@ class Csr:
         """Only the entries of `indices` whose flag is set."""
         return Csr(offsets_of(entries)[self.indptr], self.indices[entries], self.columns)
 
+    def _keys(self, lengths: np.ndarray) -> np.ndarray:
+        """Each entry with its row in the high bits, if the rows had these lengths."""
+        return np.repeat(np.arange(len(lengths)) << 32, lengths) | self.indices
+
+    @classmethod
+    def _from_keys(cls, keys: np.ndarray, rows: int, columns: int) -> Self:
+        # scipy would clear a work array as long as the columns, and is slow to start, however few the rows.
+        keys.sort()
+        keys = keys[firsts(keys)]
+        return cls(np.searchsorted(keys, np.arange(rows + 1) << 32), keys.astype(np.int32), columns)
+
     def __or__(self, other: "Csr") -> "Csr":
-        return Csr.from_scipy(self.to_scipy(bool) + other.to_scipy(bool))
+        if not (self.pairs and other.pairs):
+            return self if self.pairs else other
+        keys = np.concatenate([self._keys(self.lengths), other._keys(other.lengths)])
+        return Csr._from_keys(keys, len(self), self.columns)
 
     def __matmul__(self, other: "Csr") -> "Csr":
         """What each row reaches in two steps."""
-        # scipy's product clears a work array as long as the columns, however few the rows are.
         reached = other[self.indices]
-        keys = np.repeat(np.arange(len(self)) << 32, np.diff(reached.indptr[self.indptr])) | reached.indices
-        keys.sort()
-        keys = keys[firsts(keys)]
-        return Csr(
-            np.searchsorted(keys, np.arange(len(self) + 1) << 32), keys.astype(np.int32), other.columns
-        )
+        return Csr._from_keys(reached._keys(np.diff(reached.indptr[self.indptr])), len(self), other.columns)
 
     def among(self, columns: np.ndarray) -> "Csr":
         """Only these sorted columns, numbered by their place."""
@@ -96,7 +106,7 @@ class Csr:
 
     @property
     def lengths(self) -> np.ndarray:
-        return np.diff(self.indptr)
+        return self.indptr[1:] - self.indptr[:-1]
 
     def lengths_of(self, rows: np.ndarray) -> np.ndarray:
         return np.where(rows < 0, 0, self.indptr[rows + 1] - self.indptr[rows])
@@ -107,7 +117,9 @@ class Csr:
 
     def to_scipy(self, dtype: type = np.float32) -> sp.csr_array:
         shape = (len(self), self.columns)
-        return sp.csr_array((np.ones(self.pairs, dtype), self.indices, self.indptr), shape=shape)
+        # With wider indices than the other side's, every product would first copy that side.
+        indptr = self.indptr.astype(np.int32) if self.pairs < 2**31 else self.indptr
+        return sp.csr_array((np.ones(self.pairs, dtype), self.indices, indptr), shape=shape)
 
     def transposed(self) -> "Csr":
         return Csr.from_scipy(self.to_scipy(bool).T)

@@ -28,6 +28,7 @@ class Relations:
     # For scoring at a later moment; see `Shop.at`.
     recent_sales: np.ndarray | None = None  # each bundle's sales, weighted towards the latest
     since: tuple[tuple[Csr, Csr], ...] = ()  # bundles and items that users have had since training
+    offered: np.ndarray | None = None  # which bundles were known to exist by then, if not all
     bars: Literal["nothing", "owned", "twins"] = "owned"
     _made: dict[Any, Any] = field(default_factory=dict, repr=False, compare=False)
 
@@ -103,6 +104,9 @@ class Relations:
             bundle_item=bundle_item,
             item_bundle=bundle_item.transposed(),
             recent_sales=None if recent is None else np.pad(recent, (0, len(contents))),
+            offered=None
+            if self.offered is None
+            else np.pad(self.offered, (0, len(contents)), constant_values=1),
             since=tuple((replace(bundles, columns=len(bundle_item)), items) for bundles, items in self.since),
             _made={},
         )

@@ -32,6 +32,7 @@ class Split(Settings):
     by: Literal["published", "time", "random", "none"] = "published"
     valid_from: str | None = None
     test_from: str | None = None
+    catalogue: bool = True  # if not, a bundle is known only from its sales
     known: list[int] | None = None  # how many of the first users, bundles and items occur in training
     rows: dict[str, int] = {}  # noqa: RUF012  # what became of the rows imported
 
@@ -56,8 +57,14 @@ class Shop:
         no_items = Csr.empty(self.relations.users, self.relations.items)
         # Published results bar only the bundles of training, so evaluation on their splits does too.
         as_published = self.split.by == "published" and moment != "now"
+        offered = None
+        if not self.split.catalogue and moment != "now":  # that the others exist gives away that they sell
+            offered = ~self.relations.never_bought
+            for split in passed:
+                offered[self.held_out[split].indices] = True
         return replace(
             self.relations,
+            offered=offered,
             recent_sales=self.recent_sales.get("now" if self.split.by == "none" else moment),
             since=tuple((self.held_out[split], self.held_items.get(split, no_items)) for split in passed),
             bars="nothing" if repeats else "owned" if as_published else "twins",

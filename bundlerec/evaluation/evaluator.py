@@ -56,7 +56,9 @@ class Evaluator:
             self._answers[self._users],
         )
         rows = answers.row_ids()
-        reachable = np.bincount(rows, ~barred.contains(rows, answers.indices), len(answers))
-        offered = barred.columns - barred.lengths
+        known = np.ones(barred.columns, bool) if self._relations.offered is None else self._relations.offered
+        within_reach = known[answers.indices] & ~barred.contains(rows, answers.indices)
+        reachable = np.bincount(rows, within_reach, len(answers))
+        offered = known.sum() - barred.keep(known[barred.indices]).lengths
         hits = (reachable / offered.clip(min=1))[:, None] * (np.arange(DEPTH) < offered[:, None])
         return self.mean(metrics_by_user(hits, answers.lengths).sum(0))

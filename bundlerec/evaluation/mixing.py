@@ -56,6 +56,8 @@ class MixFitter:
             torch.from_numpy(pairs.to_scipy(bool).toarray())
             for pairs in (self._mixture.relations.barred(query.bundles), answers[users])
         )
+        if (offered := self._mixture.relations.offered) is not None:
+            owned |= torch.from_numpy(~offered)
         wanted &= ~owned
         exact = (
             torch.stack(columns[: len(self._mixture.heads)])

@@ -104,7 +104,13 @@ def numbered_shop(database: Database, split: Split) -> Shop:
         Relations.build(bundles[0], items[0], relation("FROM contents", "bundle", "item")),
         dict(zip(HELD_OUT, bundles[1:], strict=True)),
         ids,
-        split.model_copy(update={"known": known, "rows": database.counts | {"distinct pairs kept": pairs}}),
+        split.model_copy(
+            update={
+                "catalogue": "bundle_item" in database.roles,
+                "known": known,
+                "rows": database.counts | {"distinct pairs kept": pairs},
+            }
+        ),
         dict(zip(HELD_OUT, items[1:], strict=True)),
         {moment: _recent_sales(database, len(ids["bundle"]), side) for side, moment in enumerate(moments)},
     )

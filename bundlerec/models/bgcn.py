@@ -18,7 +18,7 @@ from bundlerec.graph.operator import product
 from bundlerec.graph.sampling import renumbered
 from bundlerec.models.base import Loss, Plan, Step, Store, default, rows_at
 from bundlerec.models.bgcn_level import Level, LevelSettings
-from bundlerec.models.layers import NEVER, log_sum_exp, unit_rows, widened
+from bundlerec.models.layers import bar, log_sum_exp, unit_rows, widened
 from bundlerec.models.negatives import HardNegatives, draw_negatives
 from bundlerec.models.pairs import PairConfig, PairModel, PairSettings
 from bundlerec.models.scale import GraphChoice, SamplingSettings
@@ -134,7 +134,7 @@ class Bgcn(PairModel):
         users = users.index_select(0, inputs["users"]) / self.config.temperature
         positives, negatives = (bundles.index_select(0, inputs[side]) for side in ("positives", "negatives"))
         others = widened(torch.addmm(inputs["log_weights"], users, negatives.T))
-        others[inputs["had"].rows, inputs["had"].indices] = NEVER
+        bar(others, inputs["had"])
         margins = log_sum_exp(others)[:, 0] - (users * positives).sum(1) - inputs["log_priors"]
         return {"softmax": Loss(F.softplus(margins).sum(), len(users))}
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bundlerec.models.base import Step
+from bundlerec.models.base import Bags, Step
 from bundlerec.randomness import generator, hashed
 
 # A row shorter than this is scaled as if it were this long, so a zero row stays zero.
@@ -23,6 +23,11 @@ def constant(values: np.ndarray) -> Tensor:
 def widened(logits: Tensor) -> Tensor:
     """Under bf16 the products are narrow, and the softmax and the sums of a loss must not be."""
     return logits.to(torch.get_default_dtype())
+
+
+def bar(logits: Tensor, pairs: Bags) -> None:
+    """Assigning a Python number would make a GPU wait for its copy."""
+    logits.index_put_((pairs.rows, pairs.indices), logits.new_full((), NEVER))
 
 
 class Dropout(nn.Module):

@@ -1,6 +1,5 @@
 """How much of each bundle a user has already, alone or in other bundles."""
 
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +19,7 @@ from bundlerec.models.scoring import Query
 VALUES_PER_CHUNK, COLUMN_GROUP = 2**21, 64
 GPU_VALUES_PER_CHUNK = 2**27
 # What a path from an item to a bundle costs the sparse route, in values of the dense one. Measured.
-PATH_COST = 24
+PATH_COST = 40
 
 
 class Shares(NamedTuple):
@@ -31,32 +30,31 @@ class Shares(NamedTuple):
 
 
 class DenseShares(nn.Module):
-    """For every bundle, by two lookups with the users as columns. It stays on the device."""
+    """For every bundle, by one lookup with the users as columns. It stays on the device."""
 
     def __init__(self, relations: Relations) -> None:
         super().__init__()
-        self.holders = CsrMatrix(relations.item_bundle.to_scipy())
-        self.contents = CsrMatrix(row_normalised(relations.bundle_item))
-        self.items, self.bundles = relations.items, relations.bundles
+        self.contents, self.items = CsrMatrix(row_normalised(relations.bundle_item)), relations.items
 
-    def plan(self, query: Query) -> list[dict[str, Csr]]:
+    def plan(self, had: Csr) -> dict[str, Any]:
         """Groups of users so small that their items-by-users matrix stays in the cache."""
-        budget = VALUES_PER_CHUNK if self.holders.weights.is_cpu else GPU_VALUES_PER_CHUNK
-        size, users = COLUMN_GROUP * max(1, budget // self.items // COLUMN_GROUP), len(query.users)
-        cuts = pairwise([0, *range(size, users, size), users])
-        return [{"items": query.items[a:b], "bundles": query.bundles[a:b]} for a, b in cuts]
+        budget = VALUES_PER_CHUNK if self.contents.weights.is_cpu else GPU_VALUES_PER_CHUNK
+        size = max(1, min(len(had), COLUMN_GROUP * max(1, budget // self.items // COLUMN_GROUP)))
+        places = had.indices.astype(np.int64) * size + had.row_ids() % size
+        groups = np.split(places, had.indptr[size:-1:size])
+        return {"size": size, "groups": groups, "counts": had.lengths[:, None] * 1.0}
 
-    def forward(self, groups: list[dict[str, Any]]) -> Shares:
-        like, sizes = self.holders.weights, [len(group["items"].indptr) - 1 for group in groups]
-        shares = Shares(like.new_empty(sum(sizes), self.bundles), like.new_empty(sum(sizes), 1))
-        one = like.new_ones(())
-        for group, share, counts in zip(groups, *(part.split(sizes) for part in shares), strict=True):
-            if len(share):
-                alone, bought = ((bags.indices, bags.rows) for bags in group.values())
-                had = self.holders(like.new_zeros(self.bundles, len(share)).index_put_(bought, one))
-                had.index_put_(alone, one).clamp_(max=1)
-                share[:], counts[:, 0] = self.contents(had).T, had.sum(0)
-        return shares
+    def forward(self, plan: dict[str, Any]) -> Shares:
+        counts, size = plan["counts"], plan["size"]
+        shares, had = (
+            counts.new_empty(len(counts), len(self.contents.indptr) - 1),
+            counts.new_zeros(self.items, size),
+        )
+        for places, share in zip(plan["groups"], shares.split(size), strict=True):
+            had.view(-1).index_fill_(0, places, 1)
+            share.copy_(self.contents(had).T[: len(share)])
+            had.view(-1).index_fill_(0, places, 0)
+        return Shares(shares, counts)
 
 
 def _with_holders(had: Csr, holders: sp.sparray) -> Shares:
@@ -88,19 +86,15 @@ class _CatalogueShares:
     def __init__(self, relations: Relations, device: torch.device) -> None:
         self._relations, self._device, self._holders = relations, device, _holders(relations.bundle_item)
         self._item_paths = relations.item_bundle.lengths
-        self._bundle_paths = relations.bundle_item.to_scipy() @ self._item_paths
         self._dense: DenseShares | None = None
 
     def __call__(self, query: Query) -> Shares:
-        relations = self._relations
-        paths = self._item_paths[query.items.indices].sum() + self._bundle_paths[query.bundles.indices].sum()
-        values = (relations.bundle_item.pairs + 6 * relations.items) * max(
-            len(query.users), COLUMN_GROUP // 2
-        )
-        if PATH_COST * paths < values:
-            return as_tensors(_with_holders(query.all_items(relations), self._holders), self._device)
+        had = query.all_items(relations := self._relations)
+        values = (relations.bundle_item.pairs + relations.items) * max(len(had), COLUMN_GROUP // 2)
+        if PATH_COST * self._item_paths[had.indices].sum() < values:
+            return as_tensors(_with_holders(had, self._holders), self._device)
         self._dense = self._dense or DenseShares(relations).to(self._device)
-        return self._dense(as_tensors(self._dense.plan(query), self._device))
+        return self._dense(as_tensors(self._dense.plan(had), self._device))
 
 
 def catalogue_shares(query: Query, relations: Relations, device: torch.device) -> Shares:

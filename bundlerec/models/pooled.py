@@ -51,12 +51,12 @@ class PooledScorer(Scorer):
         self._catalogue = restored(lambda: Catalogue(relations, config, "scoring"), tensors, "catalogue")
         self._bundles = self._catalogue.with_new_bundles(self._items, tensors["bundles"])
 
-    def _users(self, query: Query) -> Tensor:
+    def users(self, query: Query) -> Tensor:
         history = as_tensors(History(query.items, query.bundles), self._items.device)
         return self._catalogue.users(self._items, self._bundles, history)
 
     def scores(self, query: Query) -> Tensor:
-        return self._catalogue.scores(self._users(query), self._bundles, query)
+        return self._catalogue.scores(self.users(query), self._bundles, query)
 
     def vectors(self, kind: Literal["bundle", "item"]) -> Tensor:
         return self._bundles if kind == "bundle" else self._items
@@ -68,7 +68,7 @@ class PooledScorer(Scorer):
     def factors(self, query: Query) -> tuple[Tensor, Tensor]:
         if self._catalogue.settings.overlap:
             return super().factors(query)
-        return F.pad(self._catalogue.sharpened(self._users(query)), (0, 1), value=1), self._bundles_and_prior
+        return F.pad(self._catalogue.sharpened(self.users(query)), (0, 1), value=1), self._bundles_and_prior
 
 
 class Pooled(Model):

@@ -15,7 +15,7 @@ from bundlerec.graph.adjacency import contents
 from bundlerec.graph.operator import SparseOperator, product
 from bundlerec.graph.sampling import renumbered
 from bundlerec.models.base import Bags, Loss, Step, Store, rows_at
-from bundlerec.models.layers import NEVER, Dropout, constant, log_sum_exp, unit_rows, widened
+from bundlerec.models.layers import NEVER, Dropout, bar, constant, log_sum_exp, unit_rows, widened
 from bundlerec.models.overlap import DenseShares, Shares, catalogue_shares, shares_among, shares_of_pairs
 from bundlerec.models.scale import SamplingSettings
 from bundlerec.models.scoring import Query
@@ -98,7 +98,7 @@ class Catalogue(nn.Module):
         """`seen` is in view for any user of the batch. The users of `ranked` must find their `hidden`."""
         overlap = self.settings.overlap
         if self.sampler is None:
-            groups = self.dense_shares.plan(ranked) if overlap else None
+            groups = self.dense_shares.plan(ranked.all_items(self.relations)) if overlap else None
             return CataloguePlan(
                 None, seen, None, {"barred": ranked.bundles, "hidden": hidden, "groups": groups}
             )
@@ -162,7 +162,7 @@ class Catalogue(nn.Module):
         if self.sampler is None:
             shares = self.dense_shares(inputs["groups"]) if inputs["groups"] else None
             scores = self._with_overlap(torch.addmm(self.prior, queries, bundles.T), shares)
-            scores[barred.rows, barred.indices] = NEVER
+            bar(scores, barred)
             return Loss(-scores.log_softmax(1)[hidden.rows, hidden.indices].sum(), len(hidden.indices))
 
         places = torch.cat([inputs["drawn"], hidden.indices])
@@ -171,7 +171,7 @@ class Catalogue(nn.Module):
         drawn_ids, wanted_ids = inputs["ids"][places].split(sizes)
         others = torch.addmm(self.prior[drawn_ids] + inputs["log_counts"], queries, drawn.T)
         others = self._with_overlap(others, inputs.get("drawn_shares"), drawn_ids)
-        others[barred.rows, barred.indices] = NEVER
+        bar(others, barred)
         logits = (queries.index_select(0, hidden.rows) * wanted).sum(1) + self.prior[wanted_ids]
         logits = self._with_overlap(logits, inputs.get("hidden_shares"), wanted_ids)
 

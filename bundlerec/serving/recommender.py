@@ -43,7 +43,7 @@ SOURCES = pa.array(["model", "fallback"], TEXT)
 
 
 class _Request(Settings):
-    k: int = Field(1, ge=1, le=MAX_K)
+    k: int = Field(1, gt=0, le=MAX_K)
     history: History = "all"
     ranker: RankerName = "model"
     repeats: bool | None = None

@@ -61,10 +61,9 @@ def run_job(
             dataset = open_data(world.local_rank == 0)
         if len(set(world.gather(dataset.fingerprint))) > 1:
             raise UserError(f"data={data} is not the same data on every node")
-        if recipe is None:
-            log.info("%s", describe_support(facts := support(dataset.shop, config.repeats)))
-            if learns and (cause := objection(dataset.shop, facts, config.min_valid_users)):
-                raise UserError(cause)
+        facts = support(dataset.shop, config.repeats)
+        if learns and not recipe and (cause := objection(dataset.shop, facts, config.min_valid_users)):
+            raise UserError(f"{describe_support(facts)}\nSo {cause}")
         world.on_main(lambda: held.enter_context(claim(folder, config, data, dataset.fingerprint)))
         with world.together():
             if not folder.is_dir():
@@ -73,6 +72,8 @@ def run_job(
             log.info("%s is already trained", folder)
         else:
             held.enter_context(reusing_memory())
+            if not recipe:
+                log.info("%s", describe_support(facts))
             log.info(
                 "%s on %d users, %d bundles and %d items",
                 config.model.name,

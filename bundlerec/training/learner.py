@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -72,7 +73,8 @@ class Learner:
         return as_tensors(merged(plans), self.world.device)
 
     def _losses(self, rows: Mapping[str, Tensor], part: Mapping[str, Any], step: Step) -> dict[str, Loss]:
-        with torch.autocast(self.world.device.type, torch.bfloat16, self._layout.precision == "bf16"):
+        narrow = self._layout.precision == "bf16"
+        with torch.autocast(self.world.device.type, torch.bfloat16) if narrow else nullcontext():
             mine = {name: rows_at(rows[name], places) for name, places in part["places"].items()}
             return self.model.losses(mine, part["inputs"], step)
 
