@@ -10,9 +10,12 @@ import os
 import shutil
 import statistics
 import time
+from collections import deque
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 
 import bundlerec
@@ -30,10 +33,10 @@ SHOPS = {
     name: ShopShape(200_000 * k, 20_000 * k, 100_000 * k, 1_050_000 * k, 4_100_000 * k, bundle_size=10)
     for name, k in {"tenth": 1, "full": 10}.items()
 }
-# Enough to pass `popularity`.
-TRAINING_STEPS = {"bgcn": 800, "bridge": 60, "pooled": 200, "joint": 60}
+# Enough to pass `popularity`, on each shop.
+TRAINING_STEPS = {"bgcn": (160, 800), "bridge": (60, 60), "pooled": (200, 200), "joint": (60, 60)}
 SAMPLED = ["model.graph=sampled", "device=cpu"]
-USERS = 2000
+USERS, COUNTED_STEPS = 2000, 3
 # Ten times the data takes a linear job ten times as long, and a quadratic one a hundred.
 MOST_GROWTH = 30
 
@@ -62,16 +65,32 @@ def on_own_core():
     os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[int(os.environ.get("LOCAL_RANK", 0))]])
 
 
+def own_megabytes():
+    memory = psutil.Process().memory_info()
+    return (memory.rss - memory.shared) / 1e6
+
+
+def loopback_bytes():
+    return psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+
+
 def step_figures(data, settings):
     on_own_core()
     dataset = Dataset(data, verify=False)
     with join_world("cpu") as world:
+        compose_config(settings).parallel.resolved().import_libraries(world)
+        before = own_megabytes()
         learner = learner_of(dataset, world, [*settings, *SAMPLED])
-        seconds, plan = timed(learner_steps(learner, dataset), world.device)
+        built, steps = own_megabytes() - before, learner_steps(learner, dataset)
+        seconds, plan = timed(steps, world.device)
+        sent = loopback_bytes()
+        deque(islice(steps, COUNTED_STEPS), 0)
+        sent = (loopback_bytes() - sent) / COUNTED_STEPS / world.size
         states = [state for name in plan.rows for state in learner.tables.state(name).values()]
         return {
             "seconds": seconds,
-            "records": learner.config.batch_size,
+            "built_mb": built,
+            "sent_mb": sent / 1e6,
             "rows": sum(map(len, plan.rows.values())),
             "row_mb": sum(len(ids) * learner.model.tables[n].width for n, ids in plan.rows.items()) * 4e-6,
             "table_mb": sum(state.untyped_storage().nbytes() for state in states) / 1e6,
@@ -94,20 +113,16 @@ def ranks(folder, model, targets):
         batch = times * compose_config([f"model={model}"]).model.batch_size
         given = folder / "full", [f"model={model}", f"model.batch_size={batch}"]
         (one,), two = (on_ranks(size, step_figures, *given) for size in (1, 2))
-        rates = [
-            step["records"] / step["seconds"] for step in (in_new_process(step_figures, *given), one, two[0])
-        ]
-        print(
-            f"{model}, batch {batch}: records/s {rates[0]:,.0f} embedded, {rates[1]:,.0f} on 1 rank, "
-            f"{rates[2]:,.0f} on 2; each gets {two[0]['row_mb']:.1f} MB, holds {two[0]['table_mb']:.0f} MB"
-        )
-        targets.check(f"{model}, batch {batch}, 2 ranks against 1", rates[2] / rates[1], at_least=1.5)
+        print(f"{model}, batch {batch}: {batch / one['seconds']:,.0f} records a second on 1 rank")
+        print("  each of 2:", ", ".join(f"{name} {value:,.2f}" for name, value in two[0].items()))
+        speed_up = one["seconds"] / two[0]["seconds"]
+        targets.check(f"{model}, batch {batch}, 2 ranks against 1", speed_up, at_least=1.5)
     share = max(rank["table_mb"] for rank in two) / one["table_mb"]
     targets.check(f"{model}, a rank's share of the tables", share, at_most=0.5)
 
 
-def train_briefly(data, model, out):
-    limits = {"epochs": 1, "epoch_steps": TRAINING_STEPS[model], "valid_users": USERS, "test_users": USERS}
+def train_briefly(data, model, steps, out):
+    limits = {"epochs": 1, "epoch_steps": steps, "valid_users": USERS, "test_users": USERS}
     return bundlerec.train(*SAMPLED, model=model, data=data, out=out, **limits)
 
 
@@ -116,7 +131,9 @@ def training(folder, model, targets):
     for shop in SHOPS:
         shutil.rmtree(out := folder / "run", ignore_errors=True)
         began = time.perf_counter()
-        (metrics, _), peak = with_peak_memory(on_ranks, 2, train_briefly, folder / shop, model, out)
+        (metrics, _), peak = with_peak_memory(
+            on_ranks, 2, train_briefly, folder / shop, model, TRAINING_STEPS[model][shop == "full"], out
+        )
         shutil.rmtree(out)
         validations.append(metrics["curve"][0]["validation_seconds"])
         recall, popular = (m["test"]["recall@20"] for m in (metrics, metrics["baselines"]["popularity"]))

@@ -63,7 +63,7 @@ def steps(options, targets):
             usual, usual_peak = in_new_process(step_seconds, data, usual_steps, baseline, settings)
             ours, peak = in_new_process(step_seconds, data, our_steps, settings)
             print(
-                f"usual {usual * 1000:,.0f} ms, {usual_peak:,.0f} MB; ours {ours * 1000:.1f} ms, {peak:,.0f} MB"
+                f"usual {usual * 1e3:,.0f} ms, {usual_peak:,.0f} MB; ours {ours * 1e3:.1f} ms, {peak:,.0f} MB"
             )
             targets.check(f"{name}, {shop}, times as fast", usual / ours, at_least=least)
             if torch.cuda.is_available():

@@ -3,6 +3,7 @@
 python -m tests.killing FOLDER SETTING...
 """
 
+import gc
 import itertools
 import json
 import multiprocessing
@@ -11,14 +12,17 @@ import random
 import signal
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from bundlerec.data.dataset import Dataset
 from bundlerec.parallel.extras import require
 from bundlerec.parallel.world import LOOPBACK
 from bundlerec.training import checkpoints, job, loop
+from bundlerec.training.config import compose_config
 
 KILLS = 20
 # The functions inside which a rank dies, and within how many calls of any kind from their start.
@@ -28,7 +32,7 @@ MOMENTS = {
     "checkpoint": (checkpoints.Checkpoints._write, 2500),
     "commit": (checkpoints.publish, 40),
     "loading": (checkpoints.Checkpoints.load, 500),
-    "saving the model": (job.save_model, 500),
+    "saving the model": (job.SavedModel.save, 500),
 }
 
 
@@ -45,25 +49,27 @@ def die_inside(function, entries, calls):
     sys.setprofile(watch)
 
 
-def rank_main(rank, store, out, settings, death):
+def rank_main(rank, store, out, config, death):
     os.environ.update(LOCAL_RANK=str(rank), RANK=str(rank))
     dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
     if death:
         die_inside(*death)
-    job.train(*settings, data=os.environ["DATA"], out=out)
+    job.run_job(config, "data", partial(Dataset, Path(os.environ["DATA"])), out)
 
 
 def main(folder, *settings):
     os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, DS_ACCELERATOR="cpu")
     torch.set_num_threads(1)
-    for library in ("torchrec", "deepspeed", "bundlerec.parallel.sharded", "scipy.optimize"):
+    for library in ("torchrec", "deepspeed", "bundlerec.parallel.sharded", "scipy.optimize", "torch._dynamo"):
         require(library)
+    config = compose_config(settings)
+    gc.freeze()  # else each child's first collection copies all that was imported
     attempts, fork, rng = itertools.count(), multiprocessing.get_context("fork"), random.Random(0)
 
     def attempt(name, victim=0, death=None):
         store, out = f"{folder}/store{next(attempts)}", Path(folder, name)
         ranks = [
-            fork.Process(target=rank_main, args=(r, store, out, settings, r == victim and death), daemon=True)
+            fork.Process(target=rank_main, args=(r, store, out, config, r == victim and death), daemon=True)
             for r in (0, 1)
         ]
         for rank in ranks:

@@ -70,18 +70,30 @@ def test_with_unlimited_fanout_it_equals_the_whole_graph(shop, form, awkward):
     torch.testing.assert_close(*results, rtol=1e-3, atol=2e-4)
 
 
-@pytest.mark.parametrize("name", ["pooled", "bgcn"])
-def test_sampled_negatives_approach_the_exact_loss(shop, name):
-    def mean_loss(*settings):
-        exact = for_heads(name, EXACT)
-        model, tables = built(name, shop.relations, "model.graph=sampled", *exact, *settings)
-        batch = batch_for(model, slice(0, 200))
-        return np.mean(
-            [sum(losses_of(model, tables, batch, Step(0, n, "")).values()).item() for n in range(8)]
-        )
+def with_sampled_negatives(name, relations, samples):
+    model, tables = built(
+        name, relations, "model.graph=sampled", *for_heads(name, EXACT | {"bundle_samples": samples})
+    )
+    batch = batch_for(model, slice(0, 200))
+    losses = [sum(losses_of(model, tables, batch, Step(0, n, "")).values()).item() for n in range(8)]
+    return np.mean(losses), model, tables, batch
 
-    exact = mean_loss()
-    assert mean_loss("model.bundle_samples=60") == pytest.approx(exact, rel=0.03)
+
+def test_pooleds_sampled_softmax_approaches_the_full_one(shop):
+    sampled, full = (with_sampled_negatives("pooled", shop.relations, samples)[0] for samples in (60, "null"))
+    assert sampled != full and sampled == pytest.approx(full, rel=0.03)
+
+
+def test_bgcns_shared_negatives_approach_a_full_softmax_of_its_exported_scores(shop):
+    sampled, model, tables, batch = with_sampled_negatives("bgcn", shop.relations, 60)
+    with torch.no_grad():
+        vectors = model.export(Store(tables.get))
+    logits = vectors["users"][batch["user"]] @ vectors["bundles"].T / model.config.temperature
+    positives = logits[np.arange(200), batch["bundle"]]
+    others = logits - 1e9 * torch.tensor(dense(shop.relations.user_bundle)[batch["user"]])
+    assert sampled == pytest.approx(
+        (others.logsumexp(1).logaddexp(positives) - positives).sum().item(), rel=0.03
+    )
 
 
 @given(st.integers(0, 99), st.integers(1, 5))
@@ -203,3 +215,11 @@ def test_accumulation_equals_one_large_batch(shop, name, graph, optimizer, float
             losses.append(learner.step(learner.prepare(batch, step), step).read())
         results.append((losses, [piece.tensor for piece in learner.pieces()]))
     torch.testing.assert_close(*results, rtol=1e-8, atol=1e-9)
+
+
+def test_weight_decay_shrinks_on_large_data_and_the_optimizer_follows_the_graph():
+    config = compose_config(["model=pooled", "model.weight_decay=0.01"]).model
+    small, large = config.settled(49_000, sampled=False), config.settled(5_000_000, sampled=True)
+    assert (small.weight_decay, small.dense_weight_decay, small.table_optimizer) == (0.01, 0.01, "adam")
+    assert (large.weight_decay, large.dense_weight_decay) == pytest.approx((1e-4, 1e-4))
+    assert large.table_optimizer == "adagrad"

@@ -19,7 +19,7 @@ def slurm(tmp_path_factory):
 
 
 def test_a_job_that_is_warned_and_then_preempted_ends_as_an_unbroken_one(slurm, data, tmp_path):
-    settings = ["model=joint", f"data={data}", "epochs=6", "model.dim=16"]
+    settings = ["model=joint", f"data={data}", "epochs=10", "model.patience=99", "model.dim=16"]
     job = slurm.submit("train.sbatch", *settings, f"out={tmp_path}/broken", options=TWO_NODES)
 
     def interrupt(epoch, times, *command):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 import scipy.sparse as sp
@@ -24,6 +24,7 @@ from bundlerec.settings import Settings
 Module = TypeVar("Module", bound=nn.Module)
 # Small data gets small batches, so that an epoch makes progress before validation judges it.
 MIN_STEPS_PER_EPOCH = 16
+TUNED_PAIRS = 50_000  # the default weight decays were chosen on data of up to this size
 
 
 def default(config: type[Settings], name: str, value: Any) -> Any:
@@ -45,6 +46,9 @@ class LearnedConfig(ModelConfig):
     weight_decay: NonNegativeFloat = Field(0.0, description="L2 penalty on all weights, in the optimizer")
     dense_lr: PositiveFloat | None = Field(None, description="for the dense weights, if not lr")
     dense_weight_decay: NonNegativeFloat | None = Field(None, description="for them, if not weight_decay")
+    decay_pairs: PositiveInt | None = Field(
+        None, description="with more training pairs than this, both decays shrink in proportion"
+    )
     table_optimizer: Literal["auto", "adam", "adagrad"] = Field(
         "auto", description="dense Adam or row-wise Adagrad; auto: adagrad if the graph is sampled"
     )
@@ -57,6 +61,18 @@ class LearnedConfig(ModelConfig):
         0.0, ge=0, lt=1, description="decay, by epoch, of the running mean of the weights"
     )
     patience: PositiveInt = Field(5, description="epochs with no gain on validation that end a phase")
+
+    def settled(self, pairs: int, sampled: bool) -> Self:
+        """With the choices made that depend on the data. A prior must weigh less against more evidence."""
+        share = min(1, (self.decay_pairs or pairs) / pairs)
+        dense = self.weight_decay if self.dense_weight_decay is None else self.dense_weight_decay
+        update: dict[str, Any] = {
+            "weight_decay": share * self.weight_decay,
+            "dense_weight_decay": share * dense,
+        }
+        if self.table_optimizer == "auto":
+            update["table_optimizer"] = "adagrad" if sampled else "adam"
+        return self.model_copy(update=update)
 
     def batch_size_for(self, records: int) -> int:
         return min(self.batch_size, -(-records // self.min_steps))

@@ -16,7 +16,7 @@ from bundlerec.graph import adjacency
 from bundlerec.graph.adjacency import BundleLinks, Normalisation, passing_users
 from bundlerec.graph.operator import product
 from bundlerec.graph.sampling import renumbered
-from bundlerec.models.base import Loss, Plan, Step, Store, default, rows_at
+from bundlerec.models.base import TUNED_PAIRS, Loss, Plan, Step, Store, default, rows_at
 from bundlerec.models.bgcn_level import Level, LevelSettings
 from bundlerec.models.layers import bar, log_sum_exp, unit_rows, widened
 from bundlerec.models.negatives import HardNegatives, draw_negatives
@@ -38,6 +38,7 @@ class BgcnConfig(BgcnSettings, GraphChoice, PairConfig):
     hard_negatives: HardNegatives = Field("both", description="the second phase's sampler; none skips it")
     hard_share: float = Field(0.1, ge=0, le=1, description="share of that phase's negatives that are hard")
     weight_decay: float = default(PairConfig, "weight_decay", 3e-5)
+    decay_pairs: int | None = default(PairConfig, "decay_pairs", TUNED_PAIRS)
 
 
 class Bgcn(PairModel):

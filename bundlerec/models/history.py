@@ -7,7 +7,7 @@ import numpy as np
 from bundlerec.data.csr import Csr
 from bundlerec.data.relations import Relations
 from bundlerec.data.shards import Records
-from bundlerec.models.base import LearnedConfig, Step, default
+from bundlerec.models.base import TUNED_PAIRS, LearnedConfig, Step, default
 from bundlerec.models.scale import GraphChoice
 from bundlerec.models.scoring import Query
 from bundlerec.randomness import Key, hashed, uniform
@@ -18,6 +18,7 @@ class HistoryConfig(GraphChoice, LearnedConfig):
 
     dense_lr: float | None = default(LearnedConfig, "dense_lr", 3e-4)
     weight_decay: float = default(LearnedConfig, "weight_decay", 1e-4)
+    decay_pairs: int | None = default(LearnedConfig, "decay_pairs", TUNED_PAIRS)
     batch_size: int = default(LearnedConfig, "batch_size", 512)
     averaging: float = default(LearnedConfig, "averaging", 0.8)
     patience: int = default(LearnedConfig, "patience", 4)

@@ -16,11 +16,10 @@ class Engine:
     def __init__(self, model: Model, config: LearnedConfig, world: World) -> None:
         self._world = world
         self.weights = dict(model.named_parameters())
-        decay = config.weight_decay if config.dense_weight_decay is None else config.dense_weight_decay
         groups: dict[float, list[Tensor]] = {}
         for name, weight in self.weights.items():
             groups.setdefault((config.dense_lr or config.lr) * model.rate_scale(name), []).append(weight)
-        self.adams = [Adam(weights, lr, decay) for lr, weights in groups.items()]
+        self.adams = [Adam(weights, lr, config.dense_weight_decay or 0) for lr, weights in groups.items()]
 
     def _moments(self, weight: Tensor) -> dict[str, Tensor]:
         return next(adam.moments(weight) for adam in self.adams if weight in adam.state)

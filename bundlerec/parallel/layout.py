@@ -52,8 +52,6 @@ class Layout(Settings):
     def place(self, model: Model, config: LearnedConfig, seed: int, world: World) -> tuple[Tables, Engine]:
         self.import_libraries(world)
         model.to(world.device)
-        if config.table_optimizer == "auto":
-            config = config.model_copy(update={"table_optimizer": "adagrad" if model.sampled else "adam"})
         tables: Tables
         if self.tables == "torchrec":
             from bundlerec.parallel.sharded import ShardedTables

@@ -61,7 +61,8 @@ class Learner:
         self.config, self.world, self._layout, self._seed = config, world, layout, seed
         self.model = self._model_for(relations)
         self._larger: Model | None = None
-        self.tables, self.engine = layout.place(self.model, config, seed, world)
+        settled = config.settled(relations.user_bundle.pairs, self.model.sampled)
+        self.tables, self.engine = layout.place(self.model, settled, seed, world)
 
     def prepare(self, records: Records, step: Step) -> Plan:
         """The sampling for this rank's part of a batch. It reads no weight, so it can run a step ahead."""

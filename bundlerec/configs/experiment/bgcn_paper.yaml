@@ -15,4 +15,5 @@ model:
   hard_share: 0.8
   lr: 0.003
   weight_decay: 1.0e-6
+  decay_pairs: null
   patience: 10

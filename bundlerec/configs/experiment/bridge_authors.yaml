@@ -25,5 +25,6 @@ model:
   generation_weight: 1.0
   dense_lr: 0.001
   weight_decay: 1.0e-5
+  decay_pairs: null
   averaging: 0.0
   patience: 10
