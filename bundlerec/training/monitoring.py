@@ -1,6 +1,7 @@
 """TensorBoard curves. Rank 0 writes them, from values that are already reduced over the ranks."""
 
 import resource
+import shutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -67,6 +68,8 @@ class Curves:
         rows = np.argsort(-sales)[:PROJECTED_ITEMS]
         labels = [" ".join(label.split()) for label in shop.ids["item"].labels(rows)]  # one line each
         if self._writer:
+            # A job killed after this point has left these files, and TensorBoard would say so on stdout.
+            shutil.rmtree(Path(self._writer.log_dir, "00000"), ignore_errors=True)
             self._writer.add_embedding(vectors[rows], labels, tag="items")
 
     def flush(self) -> None:
