@@ -140,6 +140,10 @@ REFUSED = {
     "cannot read the quantity 'two'": with_cell(3, "two"),
     "a spreadsheet has rounded": with_cell(1, "9.00720E+18"),
     "differ only in spaces": with_cell(1, "007 "),
+    "how accents are encoded": as_csv(
+        [*LINES, *(["o", name, "K0", "1", DAYS[0]] for name in ("\xe9", "e\u0301"))]
+    ),
+    "Line: 3": as_csv([LINES[0], [*LINES[1], "a cell too many"], *LINES[2:]]),
     "257 characters, and the limit is 256": with_cell(1, "x" * 257),
     "has no user column": as_csv(header=["order", "who", "sku", "qty", "date"]),
     "two user columns": as_csv(header=["client_id", *HEADER[1:]]),

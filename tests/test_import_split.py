@@ -15,6 +15,7 @@ import bundlerec
 from bundlerec.data.dataset import Dataset
 from bundlerec.data.relations import NAMES
 from bundlerec.evaluation.task import task_of
+from bundlerec.models import scale
 from tests.support import dense, imported, pairs_of
 
 START = pd.Timestamp("2026-01-01")
@@ -187,3 +188,15 @@ def test_with_no_catalogue_a_bundle_is_not_offered_before_its_first_sale(tmp_pat
     ):  # K1 and K2 first sell in validation, and K4 in test
         assert [found[split]["recall@20"] for split in ("valid", "test")] == pytest.approx([0, 2 / 3])
     assert bundlerec.recommend(tmp_path / "run", users="d").num_rows == 4
+
+
+def test_later_ids_and_a_refit_do_not_turn_a_whole_graph_model_into_a_sampled_one(tmp_path, monkeypatch):
+    two_futures(0, tmp_path)
+    training = Dataset(tmp_path / "b").shop.training
+    monkeypatch.setattr(scale, "MAX_WHOLE_IDS", training.users + training.bundles + training.items)
+    bundlerec.train(model="bgcn", data=tmp_path / "b", out=tmp_path / "run", epochs=1, min_valid_users=1)
+    bundlerec.refit(run=tmp_path / "run", out=tmp_path / "refit")
+    assert [
+        bundlerec.load(tmp_path / name).scorer.vectors("bundle").shape[1] for name in ("run", "refit")
+    ] == [384] * 2
+    assert not list(tmp_path.glob("*/model/*.rows.safetensors"))

@@ -183,6 +183,7 @@ def test_a_large_shop_is_sampled_unasked_and_validated_on_a_fixed_sample(shop, d
     assert metrics["valid"].items() <= metrics["curve"][metrics["best_epoch"] - 1].items()
     assert max(tmp_path.glob("checkpoints/*")).name.endswith("06")
     assert (tmp_path / "model/users.rows.safetensors").exists() and not (tmp_path / ".scratch").exists()
+    assert bundlerec.load(tmp_path).scorer.vectors("bundle").shape[1] == 384  # without the prior
     assert bundlerec.evaluate(tmp_path, test_users=40)["test"] == metrics["test"]
 
 

@@ -91,8 +91,13 @@ class _SampledDots(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, left: Tensor, right: Tensor, columns: Tensor) -> Tensor:
         ctx.save_for_backward(left, right, columns)
-        # One column at a time, so that the gathered rows stay in the cache.
-        return torch.stack([(left * right.index_select(0, column)).sum(1) for column in columns.T], 1)
+        # The gradient of a lookup's weights is just these products, and its kernel gathers no rows.
+        bags, width = torch.arange(len(left) + 1, device=left.device), columns.shape[1]
+        owners = bags[:-1].repeat_interleave(width)
+        dots = torch.ops.aten._embedding_bag_per_sample_weights_backward(
+            left.contiguous(), right.contiguous(), columns.contiguous().flatten(), bags * width, owners, 0
+        )
+        return dots.view_as(columns)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
@@ -107,4 +112,5 @@ class _SampledDots(torch.autograd.Function):
 
 def sampled_dots(left: Tensor, right: Tensor, columns: Tensor) -> Tensor:
     """`(left @ right.T).gather(1, columns)`, without the whole product."""
-    return _SampledDots.apply(left, right, columns)
+    wide = torch.promote_types(left.dtype, torch.float32)
+    return _SampledDots.apply(left.to(wide), right.to(wide), columns.long())

@@ -29,14 +29,18 @@ def within_limit(cell: str, role: str) -> str:
     return f"if(length({cell}) > {MAX_ID_LENGTH}, error({message}), {cell})"
 
 
-def check_spaces(database: Database) -> None:
+def tidied(cell: str) -> str:
+    """SQL for an id without padding (spaces, tabs, NUL), and with its accents encoded in one way."""
+    return f"nfc_normalize(trim({cell}, ' ' || chr(9) || chr(160) || chr(0)))"
+
+
+def check_lookalikes(database: Database) -> None:
     for ids in (_ids(database, ("user",)), _ids(database, PRODUCTS)):
-        spaced = f"SELECT DISTINCT id FROM ({ids}) WHERE starts_with(id, ' ') OR ends_with(id, ' ')"
-        clash = f"FROM ({spaced}) s SEMI JOIN ({ids}) o ON trim(s.id) = trim(o.id) AND s.id <> o.id"
-        if database.one(f"{spaced} LIMIT 1") and (twin := database.one(f"{clash} LIMIT 1")):
+        forms = f"SELECT [min(id), max(id)] FROM (SELECT DISTINCT id FROM ({ids}))"
+        if alike := database.one(f"{forms} GROUP BY {tidied('id')} HAVING count(*) > 1 LIMIT 1"):
             raise UserError(
-                f"the ids {twin!r} and {twin.strip()!r} differ only in spaces: "
-                "say trim=true if they are one, or trim=false if they are two"
+                f"the ids {alike[0]!a} and {alike[1]!a} differ only in spaces, or in how accents are "
+                "encoded: say trim=true if they are one, or trim=false if they are two"
             )
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import duckdb
 from pydantic import Field
 
-from bundlerec.data.dataset import write_dataset
+from bundlerec.data.dataset import Dataset, write_dataset
 from bundlerec.data.shop import Shop, Split
 from bundlerec.errors import UserError
 from bundlerec.evaluation.inspection import summary
@@ -23,7 +23,7 @@ from bundlerec.importing.purchases import gather_purchases
 from bundlerec.importing.reading import Reader
 from bundlerec.importing.splitting import choose_cuts, split_at_random, split_by_time
 from bundlerec.settings import Settings
-from bundlerec.storage import MANIFEST, read_manifest
+from bundlerec.storage import MANIFEST
 
 
 class ImportRequest(Settings):
@@ -77,11 +77,15 @@ def _read_shop(
         raise UserError("orders= needs a catalogue (bundle_item=) or a parent-SKU column (parent_column=)")
     checks.check_rounded_ids(database)
     if request.trim is None:
-        checks.check_spaces(database)
+        checks.check_lookalikes(database)
     gather_purchases(database, request.dates)
     split = _split(database, request)
     checks.check_sold_bundles(database)
     return numbered_shop(database, split)
+
+
+def _content(shop: Shop) -> list[Any]:
+    return [shop.fingerprint(), *(names.titles for names in shop.ids.values())]
 
 
 def import_data(*, out: str | os.PathLike[str], **settings: Any) -> dict[str, Any]:
@@ -114,7 +118,7 @@ def import_data(*, out: str | os.PathLike[str], **settings: Any) -> dict[str, An
             raise UserError(f"cannot import in {beside}: {str(error).splitlines()[0]}") from error
     if not (folder / MANIFEST).exists():
         write_dataset(shop, folder)
-    elif read_manifest(folder, "data set")["fingerprint"] != shop.fingerprint():
+    elif _content(Dataset(folder).shop) != _content(shop):
         raise taken
     facts = support(shop)
     return summary(shop) | {"support": facts, "objection": objection(shop, facts)}

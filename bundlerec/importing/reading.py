@@ -15,7 +15,7 @@ from typing import IO, Any
 import duckdb
 
 from bundlerec.errors import UserError
-from bundlerec.importing.checks import ID_ROLES, within_limit
+from bundlerec.importing.checks import ID_ROLES, tidied, within_limit
 from bundlerec.importing.columns import FORMS, candidates, find_columns, plain
 from bundlerec.importing.database import Database, identifier, literal
 
@@ -42,8 +42,14 @@ def _files(table: str, source: str | os.PathLike[str]) -> list[Path]:
     return files
 
 
-def _as_text(column: str, kind: str, role: str) -> str:
+def _cleaned(cell: str, role: str, trim_ids: bool) -> str:
+    value = within_limit(tidied(cell) if trim_ids else cell, role) if role in ID_ROLES else f"trim({cell})"
+    return rf"if(regexp_full_match({cell}, '[\s\pZ]*'), NULL, {value}) AS {role}_"
+
+
+def _as_text(name: str, kind: str, role: str) -> str:
     """A typed column, spelt as a text file would have it."""
+    column = identifier(name)
     if kind.startswith("TIMESTAMP"):
         return f"{column}::TIMESTAMP::VARCHAR"
     if kind.endswith("]") or kind.startswith(("STRUCT", "MAP")):
@@ -83,6 +89,7 @@ class Reader:
                 if "unicode" in str(error).lower():
                     raise self._wrong_encoding(name) from None
                 cause = " ".join(str(error).partition("Possible ")[0].partition("LINE ")[0].split())
+                cause = cause.replace(str(self.database.folder / "text"), name)
                 raise UserError(f"cannot read {name}: {cause[:400]}") from error
             if differing := layouts[-1].keys() ^ layouts[0].keys():
                 raise UserError(f"of {parts[0]} and {name}, only one has a {min(differing)} column")
@@ -95,55 +102,44 @@ class Reader:
             "such as encoding=cp1252 or encoding=utf-16"
         )
 
-    def _insert(self, table: str, name: str, part: Any) -> dict[str, str]:
-        suffix = Path(part.name.lower().removesuffix(".gz")).suffix if isinstance(part, Path) else None
-        if suffix in (".xlsx", ".xls", ".ods", ".zip"):
-            raise UserError(f"{name} is a workbook or an archive: save the table as CSV UTF-8")
-        header: list[str] = []
-        if suffix is None:
+    def _relation(self, table: str, part: Any) -> tuple[str, list[str]]:
+        """What to select from, and its header if it is a CSV file."""
+        if not isinstance(part, Path):
             self.database.connection.register("frame", part)
-            relation = "frame"
-        elif suffix in PARQUET:
-            relation = f"read_parquet({_quoted(part)})"
-        elif suffix in JSON_LINES:
-            relation = self._json_relation(part)
-        else:
-            relation, header = self._csv_relation(table, part)
-        columns = self.database.run(f"DESCRIBE FROM {relation}").fetchall()
-        is_csv, header = bool(header), header or [column[0] for column in columns]
-        places = find_columns(table, name, header, self.named)
-        self.used |= {
-            role for role, place in places.items() if plain(header[place]) == plain(self.named.get(role, "?"))
-        }
+            return "frame", []
+        suffix = Path(part.name.lower().removesuffix(".gz")).suffix
+        if suffix in (".xlsx", ".xls", ".ods", ".zip"):
+            raise UserError(f"{part} is a workbook or an archive: save the table as CSV UTF-8")
+        if suffix in PARQUET:
+            return f"read_parquet({_quoted(part)})", []
+        return (self._json_relation(part), []) if suffix in JSON_LINES else self._csv_relation(table, part)
 
-        cells = {role: _as_text(identifier(columns[n][0]), columns[n][1], role) for role, n in places.items()}
-        if (
-            "time" in places
-            and plain(header[places["time"]]) == "date"
-            and "time" in (names := list(map(plain, header)))
-        ):
-            clock = columns[names.index("time")]  # a till's export has the day and the hour apart
-            cells["time"] = (
-                f"concat_ws(' ', {cells['time']}, {_as_text(identifier(clock[0]), clock[1], 'time')})"
-            )
+    def _insert(self, table: str, name: str, part: Any) -> dict[str, str]:
+        """Returns the name of each role's column."""
+        relation, csv_header = self._relation(table, part)
+        columns = self.database.run(f"DESCRIBE FROM {relation}").fetchall()
+        header = csv_header or [column[0] for column in columns]
+        places, names = find_columns(table, name, header, self.named), list(map(plain, header))
+        self.used |= {
+            r for r in places.keys() & self.named.keys() if names[places[r]] == plain(self.named[r])
+        }
+        cells = {role: _as_text(columns[place][0], columns[place][1], role) for role, place in places.items()}
+        if "time" in places and names[places["time"]] == "date" and "time" in names:  # as a till exports them
+            clock, kind, *_ = columns[names.index("time")]
+            cells["time"] = f"concat_ws(' ', {cells['time']}, {_as_text(clock, kind, 'time')})"
+
         # Spaces round the names of a header are the file's layout, and not a part of its ids.
-        padded = is_csv and sum(text != text.strip() for text in header) >= max(1, len(header) - 1)
-        keep_spaces = not (padded if self.trim is None else self.trim)
-        selected = []
-        for role, cell in cells.items():
-            value = cell if keep_spaces and role in ID_ROLES else f"trim({cell})"
-            value = within_limit(value, role) if role in ID_ROLES else value
-            selected.append(rf"if(regexp_full_match({cell}, '[\s\pZ]*'), NULL, {value}) AS {role}_")
+        padded = sum(text != text.strip() for text in csv_header) >= max(1, len(header) - 1)
+        trim = padded if self.trim is None else self.trim
+        selected = ", ".join(_cleaned(cell, role, trim) for role, cell in cells.items())
         # Files that were joined end to end repeat their header.
-        same = (
-            f"ltrim({cells[r]}, chr(65279)) = {literal(header[places[r]])}" for r in FORMS[table].required
+        required = FORMS[table].required
+        repeated = " AND ".join(
+            f"ltrim({cells[r]}, chr(65279)) = {literal(header[places[r]])}" for r in required
         )
-        wanted = f"({' AND '.join(same)}) IS NOT TRUE" if is_csv else "true"
-        self.database.run(
-            f"INSERT INTO {table} BY NAME SELECT {', '.join(selected)} FROM {relation} WHERE {wanted}"
-        )
-        last_row = f"DELETE FROM {table} WHERE {FORMS[table].required[0]}_ = '{LAST_ROW}'"
-        if is_csv and not self.database.one(last_row):
+        wanted = f"({repeated}) IS NOT TRUE" if csv_header else "true"
+        self.database.run(f"INSERT INTO {table} BY NAME SELECT {selected} FROM {relation} WHERE {wanted}")
+        if csv_header and not self.database.one(f"DELETE FROM {table} WHERE {required[0]}_ = '{LAST_ROW}'"):
             raise UserError(f"cannot read {name}: a quotation mark opens a cell and is never closed")
         return {role: header[place] for role, place in places.items()}
 

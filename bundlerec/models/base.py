@@ -242,4 +242,4 @@ class Model(nn.Module):
     @classmethod
     def scorer(cls, config: ModelConfig, relations: Relations, tensors: Mapping[str, Tensor]) -> Scorer:
         """Validation and serving both score through this. By default, an inner product of vectors."""
-        return VectorScorer(relations, tensors["users"], tensors["bundles"])
+        return VectorScorer(relations, tensors["users"], tensors["bundles"], int(tensors.get("biases", 0)))

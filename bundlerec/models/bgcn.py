@@ -161,6 +161,7 @@ class Bgcn(PairModel):
         return {
             "users": store.rows(first, users, store.users),
             "bundles": store.rows(self.relations.bundles, bundles),
+            **({"biases": torch.tensor(1)} if self.sampler else {}),
         }
 
     def draw(self, users: np.ndarray, positives: np.ndarray, step: Step) -> np.ndarray:

@@ -37,8 +37,8 @@ class Level(nn.Module):
 
     def _activated(self, depth: int, messages: Tensor, own: Tensor, step: Step | None = None) -> Tensor:
         hidden = F.leaky_relu_(messages.add_(self.layers[depth].bias))
-        x = torch.cat([hidden, own], 1) if self.config.carry else hidden
-        return self.message_dropout(x, step, f"{self.name} {depth}")
+        dropout, site = self.message_dropout, f"{self.name} {depth}"
+        return dropout.joined(hidden, own, step, site) if self.config.carry else dropout(hidden, step, site)
 
     def _output(self, x: Tensor) -> Tensor:
         return unit_rows(x) if self.config.unit_length else x

@@ -67,6 +67,29 @@ class Dropout(nn.Module):
             return x
         return x * self.mask(x, (len(x), 1) if whole_rows else x.shape, step, site)
 
+    def joined(self, left: Tensor, right: Tensor, step: Step | None, site: str) -> Tensor:
+        """The dropout of the two side by side, in one pass."""
+        if step is None or not self.rate:
+            return torch.cat([left, right], 1)
+        return _MaskedJoin.apply(
+            left, right, self.mask(left, (len(left), left.shape[1] + right.shape[1]), step, site)
+        )
+
+
+class _MaskedJoin(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor, mask: Tensor) -> Tensor:
+        ctx.widths = widths = [left.shape[1], right.shape[1]]
+        ctx.masks, joined = mask.split(widths, 1), torch.empty_like(mask)
+        for part, its_mask, place in zip((left, right), ctx.masks, joined.split(widths, 1), strict=True):
+            torch.mul(part, its_mask, out=place)
+        return joined
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        left, right = map(torch.mul, gradient.split(ctx.widths, 1), ctx.masks)
+        return left, right, None
+
 
 class _UnitRows(torch.autograd.Function):
     @staticmethod

@@ -62,7 +62,7 @@ class PairModel(Model):
 
     def ranking_losses(self, users: Tensor, bundles: Tensor, inputs: Mapping[str, Any]) -> dict[str, Loss]:
         config, users, compared = self.config, users.index_select(0, inputs["users"]), inputs["bundles"]
-        scores = sampled_dots(users, bundles.to(users.dtype), compared) / config.temperature
+        scores = sampled_dots(users, bundles, compared) / config.temperature
         losses = {config.loss: RANKING_LOSSES[config.loss](scores, inputs["usable"])}
         if config.l2:
             # A vector counts once for each of a triple's two scores that it is in.

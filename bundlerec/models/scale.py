@@ -1,6 +1,6 @@
 """Whether a step reads the whole graph and every row, or a sample round its batch."""
 
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from pydantic import Field, PositiveInt
@@ -12,7 +12,8 @@ from bundlerec.models.candidates import CandidateSampler, log_prior
 from bundlerec.randomness import hashed
 from bundlerec.settings import Settings
 
-# Up to about here a whole step costs no more than a sampled one, and it is exact.
+Config = TypeVar("Config", bound=Settings)
+# Up to about here a whole step, which is exact, still takes under a second or two on a CPU.
 MAX_WHOLE_IDS, MAX_WHOLE_PAIRS = 250_000, 5_000_000
 
 
@@ -41,6 +42,13 @@ class SamplingSettings(Settings):
 
     def bundle_sampler(self, relations: Relations) -> CandidateSampler:
         return CandidateSampler("bundles", log_prior(relations.bundle_user.lengths), self.bundle_samples)
+
+
+def kept_whole(config: Config, relations: Relations) -> Config:
+    """A model that was whole on these relations must not turn into a sampled one on slightly larger ones."""
+    if isinstance(config, GraphChoice) and not config.is_sampled(relations):
+        return config.model_copy(update={"graph": "whole"})
+    return config
 
 
 def rows_named(sampled: bool, **parts: Any) -> tuple[np.ndarray | None, dict[str, Any]]:

@@ -86,13 +86,15 @@ class Scorer(ABC):
 class VectorScorer(Scorer):
     serves_unseen_users = False
 
-    def __init__(self, relations: Relations, users: Tensor, bundles: Tensor) -> None:
+    def __init__(self, relations: Relations, users: Tensor, bundles: Tensor, biases: int = 0) -> None:
+        """The last `biases` columns say how popular a bundle is, and not what it is like."""
+        self._width = bundles.shape[1] - biases
         self._relations, self._users, self._bundles = relations, users, bundles
         if len(bundles) < relations.bundles:
             raise UserError("this run's model cannot score new bundles; pooled, bridge and joint can")
 
     def vectors(self, kind: Literal["bundle", "item"]) -> Tensor:
-        return self._bundles if kind == "bundle" else super().vectors(kind)
+        return self._bundles[:, : self._width] if kind == "bundle" else super().vectors(kind)
 
     def factors(self, query: Query) -> tuple[Tensor, Tensor]:
         return self._users[torch.from_numpy(query.users)].to(self._bundles.device), self._bundles

@@ -71,7 +71,6 @@ def run_job(
         if world.on_main((folder / METRICS_FILE).exists):
             log.info("%s is already trained", folder)
         else:
-            held.enter_context(reusing_memory())
             if not recipe:
                 log.info("%s", describe_support(facts))
             log.info(
@@ -79,8 +78,14 @@ def run_job(
                 config.model.name,
                 *map(len, dataset.shop.ids.values()),
             )
-            loop = _start(config, layout, dataset, folder, world, recipe)
-            _finish(config, dataset, folder, world, loop, stop)
+            _train(
+                config,
+                partial(_start, config, layout, dataset, folder, world, recipe),
+                dataset,
+                folder,
+                world,
+                stop,
+            )
         return world.on_main(lambda: read_json(folder / METRICS_FILE))
 
 
@@ -97,7 +102,7 @@ def _start(
 
 def _run(loop: Loop, curves: Curves, stop: StopSignal) -> None:
     try:
-        with stop.deferred():
+        with stop.deferred(), reusing_memory():
             loop.run(curves, stop)
     except DivergedError as error:
         saved = loop.checkpoints.saved()
@@ -105,10 +110,16 @@ def _run(loop: Loop, curves: Curves, stop: StopSignal) -> None:
         raise DivergedError(f"{error}, so training stopped. {kept}. Try a lower model.lr") from error
 
 
-def _finish(
-    config: TrainConfig, dataset: Dataset, folder: Path, world: World, loop: Loop | None, stop: StopSignal
+def _train(
+    config: TrainConfig,
+    start: Callable[[], Loop | None],
+    dataset: Dataset,
+    folder: Path,
+    world: World,
+    stop: StopSignal,
 ) -> None:
-    shop, progress = dataset.shop, loop.progress if loop else Progress()
+    shop, loop = dataset.shop, start()
+    progress = loop.progress if loop else Progress()
     with Curves(folder / "tensorboard", progress.step, world) as curves:
         curves.add_settings(
             config.decisive(), [f"{group}/{m}" for group in ("best", "test") for m in METRICS]
@@ -116,6 +127,7 @@ def _finish(
         if loop:
             _run(loop, curves, stop)
         tensors, files = loop.export()[:2] if loop else ({}, {})
+        del loop  # and with it the tables, which the test does not need
         model = SavedModel(config.model, tensors, shop, world.device, config.repeats)
         results: dict[str, Any] = {}
         if shop.split.by != "none":

@@ -15,6 +15,7 @@ from bundlerec.data.shards import Records, select
 from bundlerec.errors import DivergedError
 from bundlerec.models import model_class
 from bundlerec.models.base import LearnedConfig, Loss, Model, Plan, Step, Store, as_tensors, merged, rows_at
+from bundlerec.models.scale import kept_whole
 from bundlerec.parallel.layout import Layout
 from bundlerec.parallel.optimizers import gradient_of
 from bundlerec.parallel.store import FileStore
@@ -59,7 +60,7 @@ class Learner:
         self, config: LearnedConfig, relations: Relations, layout: Layout, seed: int, world: World
     ) -> None:
         self.config, self.world, self._layout, self._seed = config, world, layout, seed
-        self.model = self._model_for(relations)
+        self.model = self._model_for(config, relations)
         self._larger: Model | None = None
         settled = config.settled(relations.user_bundle.pairs, self.model.sampled)
         self.tables, self.engine = layout.place(self.model, settled, seed, world)
@@ -122,10 +123,10 @@ class Learner:
         for adam in filter(None, [self.tables.adam, *self.engine.adams]):
             adam.set_steps(steps)
 
-    def _model_for(self, relations: Relations) -> Model:
+    def _model_for(self, config: LearnedConfig, relations: Relations) -> Model:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self._seed)
-            return model_class(self.config.name)(self.config, relations)
+            return model_class(config.name)(config, relations)
 
     @torch.no_grad()
     def export(
@@ -137,7 +138,8 @@ class Learner:
         """
         model = self.model
         if relations is not model.relations:
-            self._larger = model = self._larger or self._model_for(relations).to(self.world.device)
+            config = kept_whole(self.config, model.relations)
+            self._larger = model = self._larger or self._model_for(config, relations).to(self.world.device)
             model.load_state_dict(self.model.state_dict())
         sizes = {name: table.rows for name, table in model.tables.items()}
         store: Store

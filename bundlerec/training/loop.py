@@ -129,6 +129,7 @@ class Loop:
             self._save_if_due(curves, stop, progress.epoch == 1)
         self._save_if_due(curves, stop, True)
         self._copies.restore_best()
+        del self._copies  # twice the tables, which the final export has use for
 
     def export(self, everyone: bool = True) -> Exported:
         """Unless it is for `everyone`, it can score only the validation users, and only as known users."""

@@ -9,6 +9,7 @@ import torch
 from bundlerec.data.prepare import prepared
 from bundlerec.errors import UserError
 from bundlerec.models.mixture import MIX
+from bundlerec.models.scale import kept_whole
 from bundlerec.serving.saved_model import MODEL_FOLDER, SavedModel
 from bundlerec.storage import MANIFEST, checksum, read_json
 from bundlerec.training.config import PLACEMENT, as_override, compose_config
@@ -38,7 +39,9 @@ def refit(
     model, placement = SavedModel.load(source, torch.device("cpu")), compose_config(words)
     if model.shop.split.by == "none":
         raise UserError(f"run={run} is a refit already")
-    config = stored_config(source)[0].model_copy(update={key: getattr(placement, key) for key in PLACEMENT})
+    changes = {key: getattr(placement, key) for key in PLACEMENT}
+    changes["model"] = kept_whole(model.config, model.shop.training)
+    config = stored_config(source)[0].model_copy(update=changes)
     recipe = Recipe(chosen_phases(read_json(source / METRICS_FILE)["curve"]), model.tensors.get(MIX))
     identity, name = checksum(source / MODEL_FOLDER / MANIFEST), f"all the data of {run}"
 
