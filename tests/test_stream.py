@@ -1,10 +1,14 @@
+import threading
+
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bundlerec import UserError
 from bundlerec.data.dataset import Dataset
 from bundlerec.data.shards import Shards, concatenate, write_shards
-from bundlerec.data.stream import batches
+from bundlerec.data.stream import batches, prefetched
 from tests.support import dense
 
 
@@ -55,3 +59,17 @@ def test_users_come_with_their_histories(data, shop):
     assert sorted(records["user"]) == np.flatnonzero(bundles.any(1) | items.any(1)).tolist()
     assert (dense(records["bundles"]) == bundles[records["user"]]).all()
     assert (dense(records["items"]) == items[records["user"]]).all()
+
+
+def test_the_next_value_is_made_while_this_one_is_in_use_and_its_error_arrives_in_turn():
+    begun = threading.Event()
+
+    def values():
+        yield 1
+        begun.set()
+        raise UserError("the second")
+
+    stream = prefetched(values(), ahead=True)
+    assert next(stream) == 1 and begun.wait(60)
+    with pytest.raises(UserError, match="the second"):
+        next(stream)

@@ -13,7 +13,7 @@ from bundlerec.randomness import hashed
 from bundlerec.settings import Settings
 
 Config = TypeVar("Config", bound=Settings)
-# Up to about here a whole step, which is exact, still takes under a second or two on a CPU.
+# Up to about here a whole step, which is exact, takes a second or two on a CPU.
 MAX_WHOLE_IDS, MAX_WHOLE_PAIRS = 250_000, 5_000_000
 
 
