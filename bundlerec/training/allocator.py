@@ -11,18 +11,27 @@ USUAL = {TRIM_THRESHOLD: 2**26, MMAP_THRESHOLD: 2**25, MMAP_MAX: 2**16}
 REUSING = USUAL | {TRIM_THRESHOLD: 2**31 - 1, MMAP_MAX: 0}
 
 
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def _set(options: dict[int, int]) -> None:
+    if libc := _glibc():
+        for option in options.items():
+            libc.mallopt(*option)
+
+
+def release_freed_memory() -> None:
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
 @contextmanager
 def reusing_memory() -> Iterator[None]:
     """glibc hands each large tensor back to the kernel, and faulting it in again can double a step's time."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc = ctypes.CDLL(None)
+    _set(REUSING)
     try:
-        for option in REUSING.items():
-            libc.mallopt(*option)
         yield
     finally:
-        for option in USUAL.items():
-            libc.mallopt(*option)
-        libc.malloc_trim(0)
+        _set(USUAL)
+        release_freed_memory()

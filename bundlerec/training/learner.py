@@ -20,6 +20,7 @@ from bundlerec.parallel.layout import Layout
 from bundlerec.parallel.optimizers import gradient_of
 from bundlerec.parallel.store import FileStore
 from bundlerec.parallel.world import World
+from bundlerec.training.allocator import release_freed_memory
 
 
 class Piece(NamedTuple):
@@ -144,6 +145,7 @@ class Learner:
         sizes = {name: table.rows for name, table in model.tables.items()}
         store: Store
         if model.sampled:
+            release_freed_memory()  # what the steps kept for reuse, since the files need the room
             store = FileStore(self.tables, sizes, self.world, scratch, users)
         else:
             store = Store(lambda name: _padded(self.tables.read(name, None), sizes[name]))
