@@ -48,16 +48,17 @@ def usual_steps(dataset, world, baseline, overrides, seed=0):
 
 
 def learner_steps(learner, dataset):
-    """Yields each step's plan, after the step. Reading and sampling run as in training."""
+    """Yields each step's plan, after the step. Reading and sampling run ahead, as in training."""
     shards, world = dataset.streams[learner.model.stream], learner.world
     size = learner.config.batch_size_for(shards.records)
     epochs = (batches(shards, size, 0, epoch, 0, world.rank, world.size) for epoch in itertools.count())
     numbered = zip(
         itertools.chain.from_iterable(epochs), (Step(0, n, "") for n in itertools.count()), strict=False
     )
-    prepared = ((learner.prepare(batch.records, step), step) for batch, step in numbered)
     with reusing_memory():
-        for plan, step in prefetched(prepared, world.has_a_spare_core):
+        for plan, step in prefetched(
+            (learner.prepare(batch.records, step), step) for batch, step in numbered
+        ):
             learner.step(plan, step)
             yield plan
 

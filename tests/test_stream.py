@@ -69,7 +69,7 @@ def test_the_next_value_is_made_while_this_one_is_in_use_and_its_error_arrives_i
         begun.set()
         raise UserError("the second")
 
-    stream = prefetched(values(), ahead=True)
+    stream = prefetched(values())
     assert next(stream) == 1 and begun.wait(60)
     with pytest.raises(UserError, match="the second"):
         next(stream)

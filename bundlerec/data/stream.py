@@ -46,11 +46,8 @@ def batches(
         yield Batch(concatenate(parts), size)
 
 
-def prefetched(values: Iterator[T], ahead: bool) -> Generator[T, None, None]:
-    """The same values. With `ahead`, each is made on another thread while the one before is in use."""
-    if not ahead:
-        yield from values
-        return
+def prefetched(values: Iterator[T]) -> Generator[T, None, None]:
+    """The same values, each made on another thread while the one before is in use."""
     with ThreadPoolExecutor(1, "prefetch") as thread:
         coming = thread.submit(next, values, None)
         while (value := coming.result()) is not None:

@@ -52,14 +52,6 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    @property
-    def has_a_spare_core(self) -> bool:
-        """For sampling beside the step. Without one, another thread only slows torch's own."""
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        return self.device.type != "cpu" or cores > torch.get_num_threads() * int(
-            os.environ.get("LOCAL_WORLD_SIZE", 1)
-        )
-
     def share(self, ids: np.ndarray) -> np.ndarray:
         """This rank's part, as TorchRec splits rows."""
         mine = share_of(len(ids), self.rank, self.size)

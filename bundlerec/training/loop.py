@@ -164,7 +164,7 @@ class Loop:
             leave=False,
             disable=None if self._config.progress and world.is_main else True,
         )
-        with bar, closing(prefetched(self._prepared_steps(phase), world.has_a_spare_core)) as steps:
+        with bar, closing(prefetched(self._prepared_steps(phase))) as steps:
             began = time.monotonic()
             for plan, step, size in steps:
                 self._unread.append(self._learner.step(plan, step))
