@@ -1,6 +1,6 @@
 """Rules that need no training. Every result is printed beside them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ class OverlapScorer(Scorer):
         return torch.from_numpy(shared)
 
 
-RULES = {"popularity": PopularityScorer, "overlap": OverlapScorer}
+RULES: dict[str, Callable[[Relations], Scorer]] = {"popularity": PopularityScorer, "overlap": OverlapScorer}
 
 
 class Popularity(Model):
