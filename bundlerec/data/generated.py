@@ -6,7 +6,7 @@ import numpy as np
 
 from bundlerec.data.csr import Csr
 from bundlerec.data.relations import Relations
-from bundlerec.data.shop import HELD_OUT, Shop
+from bundlerec.data.shop import HELD_OUT, SPLIT_ENDS, Shop
 from bundlerec.data.vocabulary import Vocabulary
 from bundlerec.randomness import generator
 
@@ -22,7 +22,6 @@ THEMES = {
 }
 # A share x of a taste's members draws a share x ** (1 / SKEW) of its sales: the top tenth get 40%.
 SKEW = 2.5
-SPLIT_ENDS = (0.7, 0.8)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from bundlerec.storage import read_json, save_tensors, write_json
 
 KINDS = ("user", "bundle", "item")
 HELD_OUT = ("valid", "test")
+SPLIT_ENDS = (0.7, 0.8)  # of training and validation, in a split that bundlerec makes
 RELATIONS_FILE, SPLIT_FILE = "relations.safetensors", "split.json"
 # Ids are stored in 32 bits, and the graph numbers two kinds of id in one range.
 MAX_IDS = 2**30

@@ -1,11 +1,11 @@
 """Making `sided`, the purchases with a side each: 0 is training, 1 validation and 2 test. And `contents`."""
 
+from bundlerec.data.shop import SPLIT_ENDS
 from bundlerec.errors import UserError
 from bundlerec.importing.checks import check_sizes
 from bundlerec.importing.database import Database
 from bundlerec.importing.times import DAY, as_text
 
-SPLIT_ENDS = (0.7, 0.8)
 SALES = "FROM purchases WHERE is_bundle AND quantity > 0"
 
 

@@ -61,8 +61,8 @@ def run_job(
             dataset = open_data(world.local_rank == 0)
         if len(set(world.gather(dataset.fingerprint))) > 1:
             raise UserError(f"data={data} is not the same data on every node")
-        facts = support(dataset.shop, config.repeats)
-        if learns and not recipe and (cause := objection(dataset.shop, facts, config.min_valid_users)):
+        facts = {} if recipe else support(dataset.shop, config.repeats)  # a refit holds nothing out
+        if learns and facts and (cause := objection(dataset.shop, facts, config.min_valid_users)):
             raise UserError(f"{describe_support(facts)}\nSo {cause}")
         world.on_main(lambda: held.enter_context(claim(folder, config, data, dataset.fingerprint)))
         with world.together():
@@ -71,7 +71,7 @@ def run_job(
         if world.on_main((folder / METRICS_FILE).exists):
             log.info("%s is already trained", folder)
         else:
-            if not recipe:
+            if facts:
                 log.info("%s", describe_support(facts))
             log.info(
                 "%s on %d users, %d bundles and %d items",

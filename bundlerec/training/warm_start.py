@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from safetensors import safe_open
 
-from bundlerec.data.shop import HELD_OUT, KINDS, Shop
+from bundlerec.data.shop import KINDS, Shop
 from bundlerec.errors import UserError
 from bundlerec.serving.saved_model import model_folder
 from bundlerec.storage import read_manifest
@@ -22,8 +22,7 @@ log = logging.getLogger(__name__)
 def _has_seen_the_answers(old: Shop, new: Shop, old_rows: dict[str, np.ndarray]) -> bool:
     if old.split.valid_from and new.split.valid_from:
         return old.split.valid_from > new.split.valid_from
-    for pairs in map(new.held_out.get, HELD_OUT):
-        assert pairs is not None
+    for pairs in new.held_out.values():
         users, bundles = pairs.row_ids(), pairs.indices
         seen = old.relations.user_bundle.contains(old_rows["user"][users], old_rows["bundle"][bundles])
         if (seen & ~new.relations.user_bundle.contains(users, bundles)).any():
