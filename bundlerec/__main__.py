@@ -1,5 +1,5 @@
 import sys
 
-from bundlerec.cli import main
+from bundlerec.cli import command
 
-sys.exit(main())
+sys.exit(command())

@@ -8,15 +8,16 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError
-from safetensors.torch import save_file
-from torch import Tensor
 
 from bundlerec.errors import NewerFormatError, UserError
 
-MANIFEST = "manifest.json"
+if TYPE_CHECKING:
+    from torch import Tensor
+
+MANIFEST, METRICS_FILE = "manifest.json", "metrics.json"
 ROWS = "rows"  # the one tensor of a file that several ranks wrote
 # Raising a version needs a migration: what a release has stored must open in every later one.
 FORMAT_VERSIONS = {"data set": 1, "checkpoint": 1, "model": 1}
@@ -73,7 +74,9 @@ def write_json(file: Path, content: Any) -> None:
         draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def save_tensors(file: Path, tensors: Mapping[str, Tensor]) -> None:
+def save_tensors(file: Path, tensors: Mapping[str, "Tensor"]) -> None:
+    from safetensors.torch import save_file  # here, so that `check` does not wait for torch
+
     try:
         save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, file)
     except SafetensorError as error:

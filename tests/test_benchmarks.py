@@ -20,7 +20,7 @@ def test_the_usual_bgcn_is_the_same_model(shop):
     plan = ours.plan({"user": sales.row_ids(), "bundle": sales.indices}, step)
     inputs = as_tensors(plan.inputs, "cpu")
     loss = sum(total / terms for total, terms in ours.losses(rows, inputs, step).values())
-    torch.testing.assert_close(loss, usual.loss(inputs["users"], *inputs["bundles"].T))
+    torch.testing.assert_close(loss, usual.loss(inputs["users"], *ours.compared(inputs, step)[0].T))
 
 
 def test_the_usual_crosscbr_is_the_same_model(shop):
@@ -41,4 +41,6 @@ def test_the_usual_crosscbr_is_the_same_model(shop):
     inputs = as_tensors(ours.plan({"user": sales.row_ids(), "bundle": sales.indices}, step).inputs, "cpu")
     loss = sum(total / terms for total, terms in ours.losses(rows, inputs, step).values())
     # Not exactly: ours contrasts against a batch of its own drawing.
-    assert loss.item() == pytest.approx(usual.loss(inputs["users"], *inputs["bundles"].T).item(), rel=0.01)
+    assert loss.item() == pytest.approx(
+        usual.loss(inputs["users"], *ours.compared(inputs, step)[0].T).item(), rel=0.01
+    )

@@ -35,7 +35,7 @@ def level(module, config, users, others, edges, links):
     x = torch.cat([users, others])
     outputs = [x]
     for depth, layer in enumerate(module.layers):
-        sent = x * module.node_dropout(torch.ones(len(x), 1), STEP, f"{module.name} nodes", whole_rows=True)
+        sent = x * module.node_dropout(torch.ones(len(x), 1), STEP, f"{module.name} nodes")
         if config.normalisation == "mean":
             p, r = sent[:count], sent[count:]
             total = torch.cat([p + mean_of(edges) @ r, r + mean_of(edges.T) @ p + mean_of(links) @ r])
@@ -69,7 +69,9 @@ def transcription(model, rows, inputs):
     scores = sum(p @ r.T for p, r in sides)  # (5)
 
     loss = 0
-    for user, (positive, *negatives) in zip(inputs["users"], inputs["bundles"].tolist(), strict=True):
+    for user, (positive, *negatives) in zip(
+        inputs["users"], model.compared(inputs, STEP)[0].tolist(), strict=True
+    ):
         if config.loss == "softmax":
             loss = loss - (scores[user, [positive, *negatives]] / config.temperature).log_softmax(0)[0]
         for negative in negatives:

@@ -17,7 +17,7 @@ from bundlerec.parallel.layout import Layout
 from bundlerec.parallel.world import World
 from bundlerec.training.config import compose_config
 from bundlerec.training.learner import Learner
-from tests.support import BUNDLEREC, LEARNED, ROOT, assert_same_run, run_process
+from tests.support import BUNDLEREC, LEARNED, ROOT, SAMPLED, assert_same_run, run_process
 
 EPOCHS = {"crosscbr": 25, "mfbpr": 12}
 
@@ -121,10 +121,10 @@ def test_the_documented_model_can_be_registered(example, data, tmp_path):
         del MODELS["item_taste"]
 
 
-@pytest.mark.parametrize("name", LEARNED)
-def test_a_step_reads_nothing_back_from_its_device(name, data):
+@pytest.mark.parametrize("form", [*LEARNED, *(f"{name} model.graph=sampled" for name in SAMPLED)])
+def test_a_step_reads_nothing_back_from_its_device(form, data):
     """Tensors on the meta device have no values, so any read, which would make a GPU wait, fails."""
-    dataset, config = Dataset(data), compose_config([f"model={name}"]).model
+    dataset, config = Dataset(data), compose_config(f"model={form}".split()).model
     learner = Learner(config, dataset.shop.relations, Layout().resolved(), 0, World(torch.device("meta")))
-    records, step = next(batches(dataset.streams[learner.model.stream], 50, 0, 0)).records, Step(0, 0, "")
+    records, step = next(batches(dataset.streams[learner.model.stream], 50, 0, 0)).records, Step(0, 0, "hard")
     assert learner.step(learner.prepare(records, step), step).means.is_meta

@@ -30,8 +30,21 @@ def test_algebra(matrix, data):
     assert (dense(sparse(matrix)[rows]) == matrix[rows]).all()
     assert (dense(sparse(matrix) | sparse(other)) == matrix | other).all()
     assert (dense(sparse(matrix) @ sparse(other).transposed()) == matrix @ other.T).all()
+    assert (sparse(matrix).within(sparse(other)) == other[matrix]).all()
     assert (dense(Csr.stack([sparse(matrix), sparse(other)])) == np.vstack([matrix, other])).all()
 
 
 def test_a_pair_repeated_256_times_is_kept_once():
     assert Csr.from_pairs(np.zeros(256, int), np.ones(256, int), (1, 2)).indices.tolist() == [1]
+
+
+@given(st.integers(26, 30), st.integers(1, 40))
+def test_sets_whose_keys_just_fit_32_bits_or_just_do_not(bits, rows):
+    last, every_row = 2**bits - 2, np.arange(rows)
+    low, high = (Csr.from_pairs(every_row, np.full(rows, column), (rows, last + 1)) for column in (0, last))
+    both = high | low
+    assert (both.indptr.tolist(), both.indices.tolist()) == (
+        list(range(0, 2 * rows + 1, 2)),
+        [0, last] * rows,
+    )
+    assert both.within(high).tolist() == [False, True] * rows

@@ -38,9 +38,9 @@ def test_a_gpu_agrees_with_the_cpu(data, tmp_path, setting):
 def test_a_whole_graph_step_never_waits_for_the_gpu(data, name, precision):
     dataset, config = Dataset(data), compose_config([f"model={name}"]).model
     layout, world = Layout(precision=precision).resolved(), World(torch.device("cuda", 0))
-    learner, step = Learner(config, dataset.shop.relations, layout, 0, world), Step(0, 0, "")
+    learner, step = Learner(config, dataset.shop.relations, layout, 0, world), Step(0, 0, "hard")
     plan = learner.prepare(next(batches(dataset.streams[learner.model.stream], 50, 0, 0)).records, step)
-    first = learner.step(plan, step).read()  # this one copies the dropout masks
+    first = learner.step(plan, step).read()  # this one copies the dropout masks and the sampler
     torch.cuda.set_sync_debug_mode("error")
     try:
         second = learner.step(plan, step)

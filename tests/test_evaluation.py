@@ -76,6 +76,21 @@ def test_top_k_is_the_start_of_one_whole_order(scores, owned, k):
         assert (whole.scores[user, : len(offered)] == scores[user, offered]).all()
 
 
+@given(st.integers(0, 99), st.integers(1, 40), st.booleans())
+def test_the_shortlist_of_best_sellers_changes_no_ranking(seed, k, restricted):
+    rng = np.random.default_rng(seed)
+    owned, allowed = (
+        rng.random((12, 200)) < rng.random(200) ** 8,
+        rng.random(200) < 0.3 if restricted else None,
+    )
+    relations = Relations.build(sparse(owned), sparse(np.ones((12, 1))), sparse(np.ones((200, 1))))
+    quick, plain = (
+        Ranker(scorer, relations, allowed).rank(Query.for_users(np.arange(12), relations), k)
+        for scorer in (PopularityScorer(relations), Given(np.tile(owned.sum(0), (12, 1))))
+    )
+    assert (quick.bundles == plain.bundles).all() and (quick.scores == plain.scores).all()
+
+
 def test_ties_favour_neither_low_ids_nor_one_bundle():
     firsts = rank(np.zeros((4000, 50)), np.zeros((4000, 50), bool), 1).bundles[:, 0]
     assert firsts.mean() == pytest.approx(24.5, abs=1)

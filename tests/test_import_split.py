@@ -138,6 +138,7 @@ def test_a_test_by_time_uses_all_history_before_its_cut_and_tells_new_users_apar
     )
     returning, new = (metrics["slices"][f"{kind} users"] for kind in ("returning", "new"))
     assert (returning["users"], new["users"]) == (2, 1)
+    assert bundlerec.evaluate(tmp_path / "run")["test"] == metrics["test"]  # by the run's own bar
     assert returning["recall@2"] >= 0.5  # c's K0 shares an item with K1, which c bought after training
     assert new["recall@1"] == 1  # K1 is the latest to have sold
 

@@ -5,13 +5,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from bundlerec.data.relations import Relations
 from bundlerec.graph.operator import SparseOperator
 from bundlerec.models import MODELS, overlap
 from bundlerec.models.base import Step, Store, as_tensors
 from bundlerec.models.pooling import INITIAL_ITEM_WEIGHT, OVERLAP_GAIN, SCALE_GAIN, expected_sales
 from bundlerec.models.scoring import Query
 from bundlerec.training.config import compose_config
-from tests.support import awkward_relations, dense, records_of, scrambled
+from tests.support import awkward_relations, dense, records_of, scrambled, sparse
 
 STEP = Step(0, 1, "training")
 RELATIONS = awkward_relations(2, users=6)
@@ -59,7 +60,10 @@ def test_pooled_scores(monkeypatch, path_cost):
     )
 
 
-def test_pooled_losses_and_no_push_on_a_bundle_never_bought():
+@pytest.mark.parametrize("group", [2, 3, 64])
+def test_pooled_losses_and_no_push_on_a_bundle_never_bought(monkeypatch, group):
+    monkeypatch.setattr(overlap, "VALUES_PER_CHUNK", 1)
+    monkeypatch.setattr(overlap, "COLUMN_GROUP", group)
     model, rows = build("pooled", "model.own_dropout=0", "model.item_share=0.5")
     plan = model.plan(records_of(RELATIONS), STEP).inputs
     y, x, hidden_items = (
@@ -78,6 +82,17 @@ def test_pooled_losses_and_no_push_on_a_bundle_never_bought():
     torch.testing.assert_close(
         torch.autograd.grad(loss, weights), torch.autograd.grad(expected, weights), rtol=1e-4, atol=1e-4
     )
+
+
+@pytest.mark.parametrize("size", [2048, 2049, 9999])
+def test_shares_of_a_large_bundle_are_exact(monkeypatch, size):
+    monkeypatch.setattr(overlap, "PATH_COST", 10**9)
+    had = sparse(np.arange(size) < np.array([[size], [size - 2], [0]]))
+    relations = Relations.build(sparse(np.zeros((3, 1))), had, sparse(np.ones((1, size))))
+    share = overlap.catalogue_shares(
+        Query.for_users(np.arange(3), relations), relations, torch.device("cpu")
+    ).share
+    assert torch.equal(share[:, 0], torch.tensor([size, size - 2, 0]) / size)
 
 
 def test_one_of_a_kind_bundles_are_not_expected_to_sell_again():

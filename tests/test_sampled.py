@@ -107,9 +107,9 @@ def test_sampled_neighbours_are_distinct_members(seed, limit):
 
 def test_a_sampled_block_is_unbiased():
     graph = adjacency.bundle_level(awkward_relations(), "symmetric", "weighted")
-    nodes, identity = np.arange(len(graph)), torch.eye(len(graph))
-    mean = sum(graph.block(nodes, Fanout(2, key))[1](identity) for key in range(600)) / 600
-    torch.testing.assert_close(mean, graph.whole()(identity), rtol=0, atol=0.03)
+    nodes, identity = np.arange(len(graph)), torch.eye(len(graph)).tensor_split(graph.cuts)
+    mean = sum(torch.cat(graph.block(nodes, Fanout(2, key))[1](identity)) for key in range(600)) / 600
+    torch.testing.assert_close(mean, torch.cat(graph.whole()(identity)), rtol=0, atol=0.03)
 
 
 @given(st.lists(st.integers(-1, 2**31 - 1)), st.lists(st.integers(-1, 5)))

@@ -1,5 +1,7 @@
 """The command line parses and prints. Each verb is a module whose docstring is its help."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -29,6 +31,7 @@ VERBS = (
 )
 # How long the other ranks of a node leave its first rank to report a mistake that they all met.
 DEFERENCE_SECONDS = 15
+OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def _verb(name: str) -> ModuleType:
@@ -84,3 +87,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("bundlerec: interrupted", file=sys.stderr)
         return 130
+
+
+def command() -> int:
+    """`main`, in a process of its own. A sixth of starting and ending would go on collecting garbage."""
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
+    return main()

@@ -9,7 +9,7 @@ import numpy as np
 
 from bundlerec.data.csr import Csr
 from bundlerec.data.relations import Relations
-from bundlerec.data.shop import HELD_OUT, KINDS, MAX_BUNDLE_SIZE, MAX_IDS, Shop
+from bundlerec.data.shop import HELD_OUT, KINDS, MAX_IDS, Shop, check_bundle_size
 from bundlerec.data.vocabulary import Vocabulary
 from bundlerec.errors import UserError
 
@@ -113,8 +113,5 @@ def read_shop(files: dict[str, Path]) -> Shop:
     relations = Relations.build(
         train, relation("user_item", "user", "item"), relation("bundle_item", "bundle", "item")
     )
-    if (size := relations.bundle_item.lengths.max()) > MAX_BUNDLE_SIZE:
-        raise UserError(
-            f"{files['bundle_item']} has a bundle of {size:,} items; the limit is {MAX_BUNDLE_SIZE:,}"
-        )
+    check_bundle_size(f"a bundle of {files['bundle_item']}", relations.bundle_item.lengths.max())
     return Shop(relations, held_out, {kind: Vocabulary.numbered(sizes[kind]) for kind in KINDS})

@@ -21,6 +21,12 @@ def firsts(ordered: np.ndarray) -> np.ndarray:
     return new
 
 
+def _row_keys(rows: int, columns: int) -> np.ndarray:
+    """Each row's first key, and one more. Keys that fit in 32 bits sort twice as fast."""
+    bits = int(columns).bit_length()
+    return (np.arange(rows + 1) << bits).astype(np.int32 if rows << bits < 2**31 else np.int64)
+
+
 @dataclass(frozen=True)
 class Csr:
     """Row `r` is the sorted set `indices[indptr[r]:indptr[r + 1]]`.
@@ -66,34 +72,43 @@ class Csr:
             rows = np.arange(*rows.indices(len(self)))
         lengths = self.lengths_of(rows)
         indptr = offsets_of(lengths)
-        positions = np.repeat(self.indptr[rows] - indptr[:-1], lengths) + np.arange(indptr[-1])
-        return Csr(indptr, self.indices[positions], self.columns)
+        positions = np.repeat(self.indptr[rows] - indptr[:-1], lengths)
+        positions += np.arange(indptr[-1])
+        return Csr(indptr, self.indices.take(positions), self.columns)
 
     def keep(self, entries: np.ndarray) -> "Csr":
         """Only the entries of `indices` whose flag is set."""
-        return Csr(offsets_of(entries)[self.indptr], self.indices[entries], self.columns)
+        return Csr(offsets_of(entries)[self.indptr], self.indices.compress(entries), self.columns)
 
-    def _keys(self, lengths: np.ndarray) -> np.ndarray:
-        """Each entry with its row in the high bits, if the rows had these lengths."""
-        return np.repeat(np.arange(len(lengths)) << 32, lengths) | self.indices
+    def _keys(self, lengths: np.ndarray, columns: int) -> np.ndarray:
+        """Each entry with its row in the high bits, if the rows had these lengths and this many columns."""
+        return np.repeat(_row_keys(len(lengths), columns)[:-1], lengths) | self.indices
 
     @classmethod
     def _from_keys(cls, keys: np.ndarray, rows: int, columns: int) -> Self:
         # scipy would clear a work array as long as the columns, and is slow to start, however few the rows.
         keys.sort()
-        keys = keys[firsts(keys)]
-        return cls(np.searchsorted(keys, np.arange(rows + 1) << 32), keys.astype(np.int32), columns)
+        keys = keys.compress(firsts(keys))
+        indices = (keys & (1 << int(columns).bit_length()) - 1).astype(np.int32, copy=False)
+        return cls(np.searchsorted(keys, _row_keys(rows, columns)), indices, columns)
 
     def __or__(self, other: "Csr") -> "Csr":
         if not (self.pairs and other.pairs):
             return self if self.pairs else other
-        keys = np.concatenate([self._keys(self.lengths), other._keys(other.lengths)])
-        return Csr._from_keys(keys, len(self), self.columns)
+        columns = max(self.columns, other.columns)
+        keys = np.concatenate([part._keys(part.lengths, columns) for part in (self, other)])
+        return Csr._from_keys(keys, len(self), columns)
 
     def __matmul__(self, other: "Csr") -> "Csr":
         """What each row reaches in two steps."""
         reached = other[self.indices]
-        return Csr._from_keys(reached._keys(np.diff(reached.indptr[self.indptr])), len(self), other.columns)
+        keys = reached._keys(np.diff(reached.indptr[self.indptr]), other.columns)
+        return Csr._from_keys(keys, len(self), other.columns)
+
+    def within(self, other: "Csr") -> np.ndarray:
+        """For each entry, whether the same row of `other` has it too."""
+        mine, theirs = (part._keys(part.lengths, max(self.columns, other.columns)) for part in (self, other))
+        return theirs.take(np.searchsorted(theirs, mine), mode="clip") == mine if other.pairs else mine < 0
 
     def among(self, columns: np.ndarray) -> "Csr":
         """Only these sorted columns, numbered by their place."""

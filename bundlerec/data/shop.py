@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from bundlerec.data.csr import Csr
 from bundlerec.data.relations import NAMES, Relations
 from bundlerec.data.vocabulary import Vocabulary
+from bundlerec.errors import UserError
 from bundlerec.settings import Settings
 from bundlerec.storage import read_json, save_tensors, write_json
 
@@ -25,6 +26,11 @@ MAX_IDS = 2**30
 MAX_BUNDLE_SIZE = 10_000
 # When a ranking is made: before the pairs of that split, or "now", after all.
 Moment = Literal["valid", "test", "now"]
+
+
+def check_bundle_size(bundle: str, size: int) -> None:
+    if size > MAX_BUNDLE_SIZE:
+        raise UserError(f"{bundle} has {size:,} items, and the limit is {MAX_BUNDLE_SIZE:,}")
 
 
 class Split(Settings):

@@ -4,8 +4,7 @@ import os
 from pathlib import Path
 
 from bundlerec.errors import UserError
-from bundlerec.storage import read_json
-from bundlerec.training.run_folder import METRICS_FILE
+from bundlerec.storage import METRICS_FILE, read_json
 
 
 def check(run: str | os.PathLike[str]) -> list[str]:

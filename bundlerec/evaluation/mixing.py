@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from bundlerec.data.csr import Csr
@@ -99,9 +100,9 @@ class MixFitter:
 
         each = [*((0, None if use else 0) for use in usable), *[(None, None)] * len(HINTS)]
         bounds = [*each, (0, 0), *each, (None, None)]  # only the difference of the two offsets matters
-        found = minimize(
-            cost, start, jac=True, bounds=bounds, method="L-BFGS-B", options={"maxiter": 60, "ftol": 1e-7}
-        )
+        options = {"maxiter": 60, "ftol": 1e-7}
+        with threadpool_limits(1, "blas"):  # else scipy's idle threads spin, and take the cores from torch's
+            found = minimize(cost, start, jac=True, bounds=bounds, method="L-BFGS-B", options=options)
         return torch.from_numpy(found.x).float().view(2, -1)
 
     def weights(self, without: str | None = None, unseen: bool = True) -> Tensor:

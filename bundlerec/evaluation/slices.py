@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from bundlerec.data.csr import Csr
 from bundlerec.data.relations import Relations
@@ -13,7 +14,7 @@ from bundlerec.evaluation.metrics import METRICS
 from bundlerec.evaluation.mixing import MixFitter, split_validation
 from bundlerec.evaluation.task import Task
 from bundlerec.models.mixture import Mixture
-from bundlerec.models.scoring import Scorer
+from bundlerec.models.scoring import Query, Scorer
 from bundlerec.parallel.world import World
 
 ACTIVITY = {
@@ -73,11 +74,22 @@ def by_slice(scorer: Scorer, task: Task, world: World, split_by: str) -> dict[st
 
 def by_head(make: Callable[[Relations], Any], valid: Task, test: Task, world: World) -> dict[str, Any]:
     """Each head alone, and the mix fitted again without it. All were trained together."""
-    evaluator, mixture = Evaluator(*test, world), make(test.relations)
     fitter = MixFitter(make(valid.relations), split_validation(valid.answers)[0], world)
-    results = {f"{name} alone": evaluator.measure(head) for name, head in mixture.heads.items()}
-    for name in mixture.heads if len(mixture.heads) > 1 else ():
-        results[f"without {name}"] = evaluator.measure(
-            Mixture(mixture.heads, test.relations, fitter.weights(name))
-        )
-    return results
+    heads = {name: _Remembering(head) for name, head in make(test.relations).heads.items()}
+    scorers: dict[str, Scorer] = {f"{name} alone": head for name, head in heads.items()}
+    for name in heads if len(heads) > 1 else ():
+        scorers[f"without {name}"] = Mixture(heads, test.relations, fitter.weights(name))
+    return dict(zip(scorers, Evaluator(*test, world).measure_each([*scorers.values()]), strict=True))
+
+
+class _Remembering(Scorer):
+    """A head that scores each query once."""
+
+    def __init__(self, head: Scorer) -> None:
+        self._head = head
+
+    def scores(self, query: Query) -> Tensor:
+        return query.remembered(self, lambda: self._head.scores(query)).clone()
+
+    def knows(self, query: Query) -> np.ndarray:
+        return self._head.knows(query)

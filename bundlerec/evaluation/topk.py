@@ -1,15 +1,18 @@
 """The one top-k, for evaluation and for serving."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bundlerec.data.csr import Csr
 from bundlerec.data.relations import Relations
 from bundlerec.errors import DivergedError
+from bundlerec.models.base import as_tensors
+from bundlerec.models.layers import bar, top
 from bundlerec.models.rules import PopularityScorer
 from bundlerec.models.scoring import Query, Scorer
 from bundlerec.randomness import generator, hashed
@@ -37,20 +40,6 @@ def chunks(users: np.ndarray, scores_each: int) -> Iterator[np.ndarray]:
     return (users[start : start + size] for start in range(0, len(users), size))
 
 
-def top(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """`scores.topk(k)`. On a CPU a maximum is ten times as quick, so groups of columns are sifted first."""
-    (users, columns), depth = scores.shape, math.isqrt(scores.shape[1] // k)
-    if depth < 4 or users < 4 or not scores.is_cpu:
-        return scores.topk(k)
-    groups = columns // depth
-    grouped = scores[:, : depth * groups].unflatten(1, (depth, groups))
-    best_groups = grouped.amax(1).topk(k, sorted=False).indices
-    sifted = (best_groups[:, None] + groups * torch.arange(depth)[:, None]).flatten(1)
-    sifted = torch.cat([sifted, torch.arange(depth * groups, columns).expand(users, -1)], 1)
-    best, places = scores.gather(1, sifted).topk(k)
-    return best, sifted.gather(1, places)
-
-
 def _sort_keys(scores: Tensor, tie_breaks: Tensor) -> Tensor:
     """Integers that order as (score, tie-break) does. A negative tie-break wraps round to the top."""
     bits = (scores + 0.0).view(torch.int32)  # adding zero turns -0.0 into 0.0
@@ -60,6 +49,12 @@ def _sort_keys(scores: Tensor, tie_breaks: Tensor) -> Tensor:
         .bitwise_left_shift_(32)
         .bitwise_or_(tie_breaks & 0x7FFFFFFF)
     )
+
+
+def _settled(scores: Tensor, k: int, cut: Tensor, tie_breaks: Tensor, bits: int) -> Tensor:
+    """The best `k` of rows in which several scores equal the `cut`. It overwrites its arguments."""
+    keys = tie_breaks.bitwise_and_((1 << bits) - 1)
+    return top(keys.add_(scores.sub_(cut).sign_().int(), alpha=1 << bits), k)[1]
 
 
 class Ranker:
@@ -75,29 +70,55 @@ class Ranker:
         self.scorer, self.relations, self._popularity = scorer, relations, PopularityScorer(relations)
         self._shuffle = torch.from_numpy(generator("ties").permutation(relations.bundles).astype(np.int32))
 
+    @cached_property
+    def _by_sales(self) -> np.ndarray:
+        """The bundles on offer, best-selling first."""
+        order = self._popularity.sales.argsort(descending=True)
+        return (order if self._barred is None else order[~self._barred[order]]).numpy()
+
+    def _shortlist(self, depth: int) -> np.ndarray:
+        """The bundles that sell at least as well as the one at this depth, in order of id."""
+        sales = self._popularity.sales.numpy()[self._by_sales]
+        return np.sort(self._by_sales[sales >= sales[depth]])
+
     @torch.no_grad()
     def rank(self, query: Query, k: int) -> Ranking:
-        scores, fallback = self.scorer.scores(query), ~self.scorer.knows(query)
-        device = scores.device
-        if fallback.any():
-            scores[torch.from_numpy(fallback)] = self._popularity.sales.to(device)
-        had = self.relations.barred(query.bundles)
-        scores[torch.from_numpy(had.row_ids()), torch.from_numpy(had.indices)] = -torch.inf
-        if self._barred is not None:
-            scores.masked_fill_(self._barred.to(device), -torch.inf)
+        had, fallback = self.relations.barred(query.bundles), ~self.scorer.knows(query)
+        depth = k + int(had.lengths.max(initial=0))
+        if isinstance(self.scorer, PopularityScorer) and depth < len(self._by_sales):
+            # All users have the same scores, so few bundles can be among anyone's best.
+            ids = self._shortlist(depth)
+            scores = self._popularity.sales[ids].repeat(len(had), 1)
+            places, best = self._best(scores, had.among(ids), self._shuffle[ids], query.users, k)
+            return Ranking(ids[places], best, fallback)
 
-        self._shuffle = shuffle = self._shuffle.to(device)
-        k = min(k, len(shuffle))
+        scores = self.scorer.scores(query)
+        if fallback.any():
+            scores[torch.from_numpy(fallback)] = self._popularity.sales.to(scores.device)
+        if self._barred is not None:
+            scores.masked_fill_(self._barred.to(scores.device), -torch.inf)
+        self._shuffle = self._shuffle.to(scores.device)
+        return Ranking(*self._best(scores, had, self._shuffle, query.users, k), fallback)
+
+    def _best(
+        self, scores: Tensor, had: Csr, shuffle: Tensor, users: np.ndarray, k: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The best columns, and their scores."""
+        bar(scores, as_tensors(had, scores.device), -torch.inf)
+        k, bundles = min(k, len(shuffle)), self.relations.bundles
         # One more than k shows whether a tie crosses the cut. Only those rows need keys for every bundle.
-        best, bundles = top(scores, min(k + 1, len(shuffle)))
+        best, columns = top(scores, min(k + 1, len(shuffle)))
         if not (best[:, 0] < torch.inf).all():  # topk puts NaN first
             raise DivergedError("the model's scores are not finite")
-        if (ties := (best[:, 1:] == best[:, :-1])).any():
-            starts = (hashed("ties", query.users) % len(shuffle)).astype(np.int32)
-            start = torch.from_numpy(starts).to(device)[:, None]
-            crossing = ties[:, k - 1 :].any(1).nonzero()[:, 0]
-            bundles[crossing] = top(_sort_keys(scores[crossing], shuffle - start[crossing]), best.shape[1])[1]
-            bundles = bundles.gather(1, _sort_keys(best, shuffle[bundles] - start).argsort(descending=True))
+        if (ties := (best[:, 1:] == best[:, :-1]) & (best[:, 1:] > -torch.inf)).any():
+            starts = (hashed("ties", users) % bundles).astype(np.int32)
+            start = torch.from_numpy(starts).to(scores.device)[:, None]
+            if len(crossing := ties[:, k - 1 :].any(1).nonzero()[:, 0]):
+                tied, cut = scores.index_select(0, crossing), best[crossing, -1:]
+                columns[crossing] = _settled(
+                    tied, k + 1, cut, shuffle - start[crossing], (bundles - 1).bit_length()
+                )
+            keys = _sort_keys(scores.gather(1, columns), shuffle[columns] - start)
+            columns = columns.gather(1, keys.argsort(descending=True))
         best = best[:, :k]
-        bundles = bundles[:, :k].masked_fill(best == -torch.inf, -1)
-        return Ranking(bundles.cpu().numpy(), best.cpu().numpy(), fallback)
+        return columns[:, :k].masked_fill(best == -torch.inf, -1).cpu().numpy(), best.cpu().numpy()

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 import scipy.sparse as sp
+from torch import Tensor, nn
 
 from bundlerec.data.csr import Csr
 from bundlerec.data.relations import Relations
@@ -29,16 +30,19 @@ def row_normalised(relation: Csr, power: float = 1) -> sp.csr_array:
     return sp.diags_array(reciprocal(relation.lengths, power)) @ relation.to_scipy(float)
 
 
-def bipartite(relation: Csr) -> sp.csr_array:
-    matrix = relation.to_scipy(float)
-    return sp.block_array([[None, matrix], [matrix.T, None]], format="csr")
-
-
-def light_graph(relation: Csr) -> SparseOperator:
+class LightGraph(nn.Module):
     """LightGCN's graph: symmetric normalisation and no self-loops."""
-    edges = bipartite(relation)
-    scale = sp.diags_array(reciprocal(edges.sum(1), 0.5))
-    return SparseOperator(scale @ edges @ scale)
+
+    def __init__(self, relation: Csr) -> None:
+        super().__init__()
+        edges = row_normalised(relation, 0.5) @ sp.diags_array(reciprocal(relation.transposed().lengths, 0.5))
+        self.to_users, self.to_others = SparseOperator(edges.sorted_indices()), SparseOperator(edges.T)
+        self.edges = 2 * relation.pairs
+
+    def forward(self, users: Tensor, others: Tensor, kept: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """`kept` scales each edge, for dropout."""
+        inward, outward = (None, None) if kept is None else kept.view(2, self.edges // 2)
+        return self.to_users(others, inward), self.to_others(users, outward)
 
 
 def contents(relations: Relations, power: float = 1) -> Hop:
@@ -62,7 +66,7 @@ def _level(
         Hop(forward, rows[:users], columns[users:], 0, users, nodes),
         Hop(backward, rows[users:], columns[:users], users, 0, nodes),
     )
-    return Graph(columns**2, hops), link_rows, columns[users:]
+    return Graph(columns**2, hops, cuts=(users,)), link_rows, columns[users:]
 
 
 def item_level(relations: Relations, normalisation: Normalisation) -> Graph:
@@ -102,8 +106,3 @@ def bundle_level(relations: Relations, normalisation: Normalisation, links: Bund
     left = Hop(relations.bundle_item, rows * unit, shared, first_row=users)
     right = Hop(relations.item_bundle, shared, columns * unit, first_column=users, width=len(graph))
     return replace(graph, links=(left, right))
-
-
-def passing_users(users: int, pool: sp.sparray) -> SparseOperator:
-    """From rows of users and items to rows of users and bundles."""
-    return SparseOperator(sp.block_diag([sp.eye_array(users), pool]))

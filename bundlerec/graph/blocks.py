@@ -1,6 +1,7 @@
 """Propagation runs over blocks. The whole graph is one block, and a batch's neighbourhood is another."""
 
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from bundlerec.data.csr import Csr
-from bundlerec.graph.operator import SparseOperator
+from bundlerec.graph.operator import SparseOperator, SplitOperator
 from bundlerec.graph.sampling import EVERY_NEIGHBOUR, Fanout, renumbered
 
 
@@ -40,31 +41,43 @@ class Hop:
 
 
 class Block(nn.Module):
-    """`direct + left @ right`, from source nodes to target nodes. The product is never formed."""
+    """`direct + left @ right`, from source nodes to target nodes, with a tensor for each kind of node.
+
+    The product links nodes of the last kind, and is never formed. `cuts` are where kinds meet in the sources.
+    """
 
     places: Tensor | None
 
     def __init__(
         self,
+        cuts: np.ndarray,
         direct: sp.sparray,
         places: np.ndarray,
         left: sp.sparray | None = None,
         right: sp.sparray | None = None,
     ) -> None:
         super().__init__()
-        self.direct = SparseOperator(direct)
+        target_cuts = np.searchsorted(places, cuts)
+        self.direct = SplitOperator(direct, target_cuts.tolist(), cuts.tolist())
         self.factored = None
-        if left is not None and left.nnz:
-            self.factored = nn.Sequential(SparseOperator(right), SparseOperator(left))
+        if left is not None and right is not None and left.nnz:
+            self.factored = nn.Sequential(
+                SparseOperator(right[:, cuts[-1] :]), SparseOperator(left[target_cuts[-1] :])
+            )
         self.narrows = direct.shape[0] < direct.shape[1]
-        self.register_buffer("places", torch.from_numpy(places) if self.narrows else None, persistent=False)
+        self.sizes = np.diff([0, *target_cuts, len(places)]).tolist()
+        within_kind = torch.from_numpy(places - np.repeat([0, *cuts], self.sizes))
+        self.register_buffer("places", within_kind if self.narrows else None, persistent=False)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.direct(x) if self.factored is None else self.direct(x) + self.factored(x)
+    def forward(self, kinds: Sequence[Tensor]) -> list[Tensor]:
+        totals = self.direct(kinds)
+        if self.factored is not None:
+            totals[-1] += self.factored(kinds[-1])
+        return totals
 
-    def of_targets(self, x: Tensor) -> Tensor:
-        """Every target is a source too."""
-        return x if self.places is None else x.index_select(0, self.places)
+    def targets(self, kind: int = 0) -> Tensor | None:
+        """Every target is a source too. These are their places, or None if they are all the sources."""
+        return None if self.places is None else self.places.split(self.sizes)[kind]
 
 
 @dataclass(frozen=True)
@@ -74,6 +87,7 @@ class Graph:
     loops: np.ndarray
     hops: tuple[Hop, ...]
     links: tuple[Hop, Hop] | None = None
+    cuts: tuple[int, ...] = ()  # the first node of each kind but the first
 
     def __len__(self) -> int:
         return len(self.loops)
@@ -90,7 +104,7 @@ class Graph:
             between, left = renumbered(left=self.links[0].rows(targets, fanout.at("left")))
             parts["right"] = self.links[1].rows(between, fanout.at("right"))
         sources, parts = renumbered(**parts)
-        return sources, Block(**parts, **left)
+        return sources, Block(np.searchsorted(sources, self.cuts), **parts, **left)
 
     def whole(self) -> Block:
         return self.block(np.arange(len(self)))[1]

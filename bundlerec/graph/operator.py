@@ -1,6 +1,8 @@
 """The one sparse product: a weighted sum over neighbours is an embedding-bag lookup."""
 
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -30,13 +32,18 @@ class CsrMatrix(nn.Module):
     indices: Tensor
     weights: Tensor
 
-    def __init__(self, matrix: sp.sparray) -> None:
+    def __init__(self, matrix: sp.sparray, rows: slice | None = None) -> None:
         super().__init__()
         matrix = matrix.tocsr()
-        index_type = np.int32 if matrix.nnz < 2**31 else np.int64
-        self.register_buffer("indptr", torch.from_numpy(matrix.indptr.astype(index_type)), persistent=False)
-        self.register_buffer("indices", torch.from_numpy(matrix.indices.astype(index_type)), persistent=False)
-        self.register_buffer("weights", torch.tensor(matrix.data, dtype=torch.get_default_dtype()), False)
+        indptr = matrix.indptr[rows.start : rows.stop + 1] if rows else matrix.indptr
+        entries, index_type = slice(indptr[0], indptr[-1]), np.int32 if matrix.nnz < 2**31 else np.int64
+        arrays = {
+            "indptr": torch.from_numpy((indptr - indptr[0]).astype(index_type)),
+            "indices": torch.from_numpy(matrix.indices[entries].astype(index_type)),
+            "weights": torch.tensor(matrix.data[entries], dtype=torch.get_default_dtype()),
+        }
+        for name, array in arrays.items():
+            self.register_buffer(name, array, persistent=False)
 
     def forward(self, x: Tensor, kept: Tensor | None = None) -> Tensor:
         return weighted_sum(
@@ -49,16 +56,22 @@ def product(matrix: sp.sparray, x: Tensor) -> Tensor:
     return CsrMatrix(matrix).to(x.device)(x)
 
 
+def _multiplied(pieces: Iterable[Callable[[Tensor], Tensor]], parts: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    x = torch.cat([*parts]) if len(parts) > 1 else parts[0]
+    return tuple(piece(x) for piece in pieces)
+
+
 class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, operator: "SparseOperator", kept: Tensor | None) -> Tensor:
-        ctx.operator, ctx.kept = operator, kept
-        return operator.matrix(x, kept)
+    """The matrix and its transpose come in pieces of rows, and so do the operand and the result."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        kept = None if ctx.kept is None else ctx.kept.index_select(0, ctx.operator.transposed_order)
-        return ctx.operator.transpose(gradient, kept), None, None
+    def forward(ctx: Any, matrix: Any, transpose: Any, *parts: Tensor) -> tuple[Tensor, ...]:
+        ctx.transpose = transpose
+        return _multiplied(matrix, parts)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *_multiplied(ctx.transpose, gradients)
 
 
 class SparseOperator(nn.Module):
@@ -70,21 +83,35 @@ class SparseOperator(nn.Module):
         self.transpose = CsrMatrix(matrix.tocsr().T)
 
     @cached_property
-    def transposed_order(self) -> Tensor:
+    def _transposed_order(self) -> Tensor:
         """For each entry of the transpose, its place among the matrix's."""
         return self.matrix.indices.argsort(stable=True)
 
+    def _backward(self, gradient: Tensor, kept: Tensor | None) -> Tensor:
+        return self.transpose(
+            gradient, None if kept is None else kept.index_select(0, self._transposed_order)
+        )
+
     def forward(self, x: Tensor, kept: Tensor | None = None) -> Tensor:
         """`kept` scales each entry of the matrix, for edge dropout."""
-        return _Product.apply(x, self, kept)
+        return _Product.apply([partial(self.matrix, kept=kept)], [partial(self._backward, kept=kept)], x)[0]
 
-    def sum_of_powers(self, x: Tensor, layers: int) -> Tensor:
-        """LightGCN's sum of `x` and its successive propagations."""
-        total = x
-        for _ in range(layers):
-            x = self(x)
-            total = total + x
-        return total
+
+class SplitOperator(nn.Module):
+    """The same for nodes of several kinds, with one tensor for each. The cuts say where the kinds meet.
+
+    A lookup gives every thread as many rows, so one over both busy and quiet kinds would leave threads idle.
+    """
+
+    def __init__(self, matrix: sp.sparray, row_cuts: Sequence[int], column_cuts: Sequence[int]) -> None:
+        super().__init__()
+        self.matrix, self.transpose = (
+            nn.ModuleList(CsrMatrix(rows, slice(*ends)) for ends in pairwise([0, *cuts, rows.shape[0]]))
+            for rows, cuts in ((matrix.tocsr(), row_cuts), (matrix.T.tocsr(), column_cuts))
+        )
+
+    def forward(self, parts: Sequence[Tensor]) -> list[Tensor]:
+        return list(_Product.apply(self.matrix, self.transpose, *parts))
 
 
 class _SampledDots(torch.autograd.Function):
@@ -105,8 +132,8 @@ class _SampledDots(torch.autograd.Function):
         width, device = columns.shape[1], columns.device
         flat, weights = columns.flatten(), gradient.flatten()
         to_left = weighted_sum(right, torch.arange(len(left) + 1, device=device) * width, flat, weights)
-        ordered, order = flat.sort(stable=True)
-        indptr = torch.searchsorted(ordered, torch.arange(len(right) + 1, device=device))
+        ordered, order = flat.int().sort(stable=True)
+        indptr = torch.searchsorted(ordered, torch.arange(len(right) + 1, dtype=torch.int32, device=device))
         return to_left, weighted_sum(left, indptr, order // width, weights[order]), None
 
 

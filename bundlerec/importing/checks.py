@@ -1,6 +1,6 @@
 """Ids and bundles that are past a limit, damaged or ambiguous."""
 
-from bundlerec.data.shop import MAX_BUNDLE_SIZE
+from bundlerec.data.shop import check_bundle_size
 from bundlerec.data.vocabulary import MAX_ID_LENGTH
 from bundlerec.errors import UserError
 from bundlerec.importing.database import Database
@@ -46,9 +46,8 @@ def check_lookalikes(database: Database) -> None:
 
 def check_sizes(database: Database, pairs: str) -> None:
     sizes = f"SELECT bundle, count(DISTINCT item) AS size FROM ({pairs}) pairs(bundle, item) GROUP BY 1"
-    bundle, *size = database.row(f"{sizes} HAVING size > {MAX_BUNDLE_SIZE} LIMIT 1")
-    if size:
-        raise UserError(f"the bundle {bundle!r} has {size[0]:,} items, and the limit is {MAX_BUNDLE_SIZE:,}")
+    bundle, *size = database.row(f"{sizes} ORDER BY size DESC LIMIT 1")
+    check_bundle_size(f"the bundle {bundle!r}", sum(size))
 
 
 def check_sold_bundles(database: Database) -> None:

@@ -13,13 +13,13 @@ from torch import Tensor
 from bundlerec.data.relations import Relations
 from bundlerec.data.shards import Records
 from bundlerec.graph import adjacency
-from bundlerec.graph.adjacency import BundleLinks, Normalisation, passing_users
-from bundlerec.graph.operator import product
+from bundlerec.graph.adjacency import BundleLinks, Normalisation
+from bundlerec.graph.operator import SparseOperator, product
 from bundlerec.graph.sampling import renumbered
 from bundlerec.models.base import TUNED_PAIRS, Loss, Plan, Step, Store, default, rows_at
-from bundlerec.models.bgcn_level import Level, LevelSettings
-from bundlerec.models.layers import bar, log_sum_exp, unit_rows, widened
-from bundlerec.models.negatives import HardNegatives, draw_negatives
+from bundlerec.models.bgcn_level import Columns, Level, LevelSettings
+from bundlerec.models.layers import bar, log_sum_exp, unit_parts, widened
+from bundlerec.models.negatives import Draws, HardNegatives, draw_negatives
 from bundlerec.models.pairs import PairConfig, PairModel, PairSettings
 from bundlerec.models.scale import GraphChoice, SamplingSettings
 
@@ -59,41 +59,41 @@ class Bgcn(PairModel):
             self.levels["items"] = self.item_level = Level("item", graph, config, config.dim, sampled)
             self.contents = adjacency.contents(relations)
             if not sampled:
-                self.pool = passing_users(relations.users, self.contents.rows(np.arange(relations.bundles)))
+                self.pool = SparseOperator(self.contents.rows(np.arange(relations.bundles)))
         if "bundles" in self.tables:
             graph = adjacency.bundle_level(relations, config.normalisation, config.bundle_links)
             self.levels["bundles"] = self.bundle_level = Level("bundle", graph, config, config.dim, sampled)
 
-    def vectors(
-        self, rows: Mapping[str, Tensor], step: Step | None = None, scope: Mapping[str, Any] | None = None
+    def vectors(self, rows: Mapping[str, Tensor], step: Step | None = None) -> tuple[Tensor, Tensor]:
+        return self._vectors(rows, step, {})
+
+    def _vectors(
+        self, rows: Mapping[str, Tensor], step: Step | None, inputs: Mapping[str, Any]
     ) -> tuple[Tensor, Tensor]:
-        """(4) for the users and bundles of `scope`, or all. Side by side, the levels make (5) one product."""
-        users: list[Tensor] = []
-        bundles: list[Sequence[Tensor]] = []
-        count = scope["user_count"] if scope else self.relations.users
+        """(4) for the users and scope of `inputs`, or all. Side by side, the levels make (5) one product."""
+        users, bundles, scope = [], [], inputs.get("scope", {})
         for table, level in self.levels.items():
-            x = torch.cat([rows_at(rows["users"], scope["users"][table] if scope else None), rows[table]])
-            layers = level(x, step, scope[table] if scope else None)
-            if table == "items":
-                layers = [(scope["pool"] if scope else self.pool)(layer) for layer in layers]
-            own, others = zip(*(layer.split([count, len(layer) - count]) for layer in layers), strict=True)
+            senders = rows_at(rows["users"], scope.get("users", {}).get(table))
+            own, others = level(senders, rows[table], step, scope.get(table), inputs.get("users"))
             users += own
-            bundles.append(others)
+            bundles.append([*map(scope.get("pool") or self.pool, others)] if table == "items" else others)
         return torch.cat(users, 1), self._joined(bundles)
 
-    def _joined(self, by_level: Sequence[Sequence[Tensor]]) -> Tensor:
-        parts: list[Tensor] = []
-        for table, layers in zip(self.levels, by_level, strict=True):
-            rescaled = table == "items" and self.config.unit_length
-            parts += [unit_rows(torch.cat([*layers], 1))] if rescaled else layers
+    def _joined(self, by_level: Sequence[Columns]) -> Tensor:
+        parts: Columns = []
+        for table, columns in zip(self.levels, by_level, strict=True):
+            parts += unit_parts(columns) if table == "items" and self.config.unit_length else columns
         return torch.cat(parts, 1)
 
     def plan(self, records: Records, step: Step) -> Plan:
         if not self.sampled:
             return super().plan(records, step)
-        if self.sampler is None:
-            inputs = super().plan(records, step).inputs
-            bundles, places = renumbered(bundles=inputs["bundles"])
+        if self.sampler is None:  # the rows to fetch depend on the negatives, so the host draws them
+            negatives = draw_negatives(
+                self.relations, records["user"], records["bundle"], step, self._draws(step)
+            )
+            inputs: dict[str, Any] = {"usable": negatives >= 0}
+            bundles, places = renumbered(bundles=np.column_stack([records["bundle"], negatives.clip(min=0)]))
         else:
             drawn, log_counts = self.sampler.draw(step)
             inputs = {
@@ -111,14 +111,14 @@ class Bgcn(PairModel):
     ) -> tuple[Any, dict[str, Any]]:
         """The rows of each table that the vectors of these users and bundles need, and how."""
         first, rows, senders = self.relations.users, {}, {}
-        scope: dict[str, Any] = {"user_count": len(users)}
+        scope: dict[str, Any] = {}
         for table, level in self.levels.items():
             others = bundles
             if table == "items":
                 others, pool = renumbered(
                     pool=self.contents.rows(bundles, self.config.fanout_at(step, "pool"))
                 )
-                scope["pool"] = passing_users(len(users), pool["pool"])
+                scope["pool"] = pool["pool"]
             nodes, scope[table] = level.graph.blocks(
                 np.concatenate([users, first + others]),
                 self.config.layers,
@@ -129,10 +129,12 @@ class Bgcn(PairModel):
         return rows, scope
 
     def losses(self, rows: Mapping[str, Tensor], inputs: Mapping[str, Any], step: Step) -> dict[str, Loss]:
-        users, bundles = self.vectors(rows, step, inputs.get("scope"))
+        users, bundles = self._vectors(rows, step, inputs)
+        if not self.sampled:
+            return self.ranking_losses(users, bundles, *self.compared(inputs, step))
         if self.sampler is None:
-            return self.ranking_losses(users, bundles, inputs)
-        users = users.index_select(0, inputs["users"]) / self.config.temperature
+            return self.ranking_losses(users, bundles, inputs["bundles"], inputs["usable"])
+        users = users / self.config.temperature
         positives, negatives = (bundles.index_select(0, inputs[side]) for side in ("positives", "negatives"))
         others = widened(torch.addmm(inputs["log_weights"], users, negatives.T))
         bar(others, inputs["had"])
@@ -164,11 +166,10 @@ class Bgcn(PairModel):
             **({"biases": torch.tensor(1)} if self.sampler else {}),
         }
 
-    def draw(self, users: np.ndarray, positives: np.ndarray, step: Step) -> np.ndarray:
+    def _draws(self, step: Step) -> Draws:
         config = self.config
-        hard: HardNegatives = config.hard_negatives if step.phase == "hard" else "none"
-        return draw_negatives(
-            self.relations, users, positives, config.negatives, step, hard, config.hard_share
+        return Draws(
+            config.negatives, config.hard_negatives if step.phase == "hard" else "none", config.hard_share
         )
 
 

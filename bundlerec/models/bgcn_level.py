@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from itertools import chain, starmap
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,9 +13,23 @@ from torch import Tensor, nn
 
 from bundlerec.graph.blocks import Block, Graph
 from bundlerec.graph.operator import product
-from bundlerec.models.base import Step, Store
-from bundlerec.models.layers import Dropout, unit_rows
+from bundlerec.models.base import Step, Store, rows_at
+from bundlerec.models.layers import Dropout, masked, unit_parts
 from bundlerec.settings import Settings
+
+# A wide matrix as tensors of the tables' width. Joining them costs a pass, and slows the lookups that follow.
+Columns = list[Tensor]
+
+
+class State(NamedTuple):
+    """The vectors of one kind of node. Dropout is still to come, so that it shares a pass with scaling."""
+
+    columns: Columns
+    mask: Tensor | None = None
+
+    def rows(self, places: Tensor | None) -> "State":
+        mask = None if self.mask is None else rows_at(self.mask, places)
+        return State([rows_at(x, places) for x in self.columns], mask)
 
 
 class LevelSettings(Settings):
@@ -35,31 +50,54 @@ class Level(nn.Module):
         self.message_dropout = Dropout(config.message_dropout)
         self.node_dropout = Dropout(config.node_dropout)
 
-    def _activated(self, depth: int, messages: Tensor, own: Tensor, step: Step | None = None) -> Tensor:
+    def _state(self, depth: int, messages: Tensor, own: Columns) -> Columns:
         hidden = F.leaky_relu_(messages.add_(self.layers[depth].bias))
-        dropout, site = self.message_dropout, f"{self.name} {depth}"
-        return dropout.joined(hidden, own, step, site) if self.config.carry else dropout(hidden, step, site)
+        return [hidden, *own] if self.config.carry else [hidden]
 
-    def _output(self, x: Tensor) -> Tensor:
-        return unit_rows(x) if self.config.unit_length else x
+    def _output(self, state: Columns, mask: Tensor | None = None) -> Columns:
+        return unit_parts(state, mask) if self.config.unit_length else masked(state, mask)
 
-    def forward(self, x: Tensor, step: Step | None, blocks: Sequence[Block] | None = None) -> list[Tensor]:
-        """The vectors of the last block's targets after 0, 1, ... layers."""
-        states = [x]
+    def _messages(self, depth: int, block: Block, states: list[State], step: Step | None) -> list[Tensor]:
+        senders, weight = (
+            [torch.cat(s, 1) if len(s) > 1 else s[0] for s, _ in states],
+            self.layers[depth].weight,
+        )
+        sizes = [len(x) for x in senders]
+        if (mask := self.node_dropout.mask(weight, (sum(sizes), 1), step, f"{self.name} nodes")) is not None:
+            senders = list(map(torch.mul, senders, mask.split(sizes)))
+        # The two orders give one product. Transform the fewer rows, or else aggregate the narrower.
+        if block.narrows:
+            return [F.linear(total, weight) for total in block(senders)]
+        return block([F.linear(x, weight) for x in senders])
+
+    def forward(
+        self,
+        users: Tensor,
+        others: Tensor,
+        step: Step | None,
+        blocks: Sequence[Block] | None = None,
+        wanted: Tensor | None = None,
+    ) -> list[Columns]:
+        """The vectors of the last block's users, or of those `wanted`, and of its other targets."""
+        kinds = [[State([users])], [State([others])]]  # after 0, 1, ... layers
         for depth, block in enumerate(blocks or [self.whole] * len(self.layers)):
-            senders = self.node_dropout(states[-1], step, f"{self.name} nodes", whole_rows=True)
-            # The two orders give one product. Transform the fewer rows, or else aggregate the narrower.
-            weight = self.layers[depth].weight
-            messages = F.linear(block(senders), weight) if block.narrows else block(F.linear(senders, weight))
-            states = [block.of_targets(state) for state in states]
-            states.append(self._activated(depth, messages, states[-1], step))
-        return [states[0], *map(self._output, states[1:])]
+            inputs = [State(masked(*states[-1])) for states in kinds]
+            width = users.shape[1] * (depth + 2 if self.config.carry else 1)
+            mask = self.message_dropout.mask(users, (sum(block.sizes), width), step, f"{self.name} {depth}")
+            masks = (None, None) if mask is None else mask.split(block.sizes)
+            for kind, messages in enumerate(self._messages(depth, block, inputs, step)):
+                states = [state.rows(block.targets(kind)) for state in [*kinds[kind][:-1], inputs[kind]]]
+                kinds[kind] = [*states, State(self._state(depth, messages, states[-1].columns), masks[kind])]
+        kinds[0] = [state.rows(wanted) for state in kinds[0]]
+        return [[*first.columns, *chain(*starmap(self._output, later))] for first, *later in kinds]
 
     def _next_state(self, depth: int, x: Tensor, between: Tensor | None, nodes: np.ndarray) -> Tensor:
         total, weight = product(self.graph.direct(nodes), x), self.layers[depth].weight
         if self.graph.links and between is not None:
             total += product(self.graph.links[0].rows(nodes), between)
-        return self._activated(depth, F.linear(total.to(weight), weight), x[nodes].to(weight)).to(x)
+        return torch.cat(self._state(depth, F.linear(total.to(weight), weight), [x[nodes].to(weight)]), 1).to(
+            x
+        )
 
     def exactly(self, store: Store, table: str) -> Callable[[np.ndarray], Tensor]:
         """What `forward` gives any nodes on the whole graph, side by side. It goes a layer at a time."""
@@ -79,7 +117,7 @@ class Level(nn.Module):
 
         def outputs(nodes: np.ndarray) -> Tensor:
             later = [*(state[nodes] for state in stored[1:]), (compute or raw)(nodes)]
-            return torch.cat([stored[0][nodes], *map(self._output, later)], 1)
+            return torch.cat([stored[0][nodes], *(self._output([state])[0] for state in later)], 1)
 
         return outputs
 

@@ -20,7 +20,7 @@ from bundlerec.models.clusters import Clusters, clustering_loss, nearest_among, 
 from bundlerec.models.history import hide_bundles, sample_rows, user_keys
 from bundlerec.models.layers import unit_rows
 from bundlerec.models.likelihood import Items, Softmax
-from bundlerec.models.negatives import draw_negatives
+from bundlerec.models.negatives import Draws, draw_negatives
 from bundlerec.models.pooling import History
 from bundlerec.models.retrieval import relaxed_ranking_loss
 from bundlerec.models.scoring import Scorer
@@ -122,7 +122,7 @@ class Bridge(Model):
             inputs |= {"catalogue": catalogue.inputs, "pool": catalogue.pool}
             inputs["history"] = History(seen.items, catalogue.seen)
         if config.retrieval == "similarity":
-            negatives = draw_negatives(relations, seen.users, positives, 1, step)[:, 0]
+            negatives = draw_negatives(relations, seen.users, positives, step, Draws(1))[:, 0]
             pair = [
                 sample_rows(relations.bundle_item[b], config.max_size, keys, "order")
                 for b in (positives, negatives)

@@ -19,12 +19,12 @@ from bundlerec.models.bridge_network import Network
 from bundlerec.models.clusters import nearest_items
 from bundlerec.models.decoding import Decoder
 from bundlerec.models.generator import Memory
-from bundlerec.models.layers import NEVER, unit_rows
+from bundlerec.models.layers import bar, unit_rows
 from bundlerec.models.retrieval import Similarity
 from bundlerec.models.scoring import Query, Scorer, Wishes
 
-LOGITS_PER_CHUNK = 2**22
-MAX_ROWS_PER_CHUNK = 1024
+# The most logits and rows of a chunk. A GPU takes as long for a few rows as for many.
+CPU_CHUNK, GPU_CHUNK = (2**22, 1024), (2**27, 8192)
 
 
 class BridgeScorer(Scorer):
@@ -50,7 +50,8 @@ class BridgeScorer(Scorer):
     def compose(self, query: Query, wishes: Wishes, keys: np.ndarray) -> np.ndarray:
         if not self.config.generator:
             raise UserError("this run was trained with model.generator=false, so it cannot generate")
-        size = max(1, min(LOGITS_PER_CHUNK // len(self._items), MAX_ROWS_PER_CHUNK) // wishes.count)
+        most_logits, most_rows = CPU_CHUNK if self._items.is_cpu else GPU_CHUNK
+        size = max(1, min(most_logits // len(self._items), most_rows) // wishes.count)
         parts = []
         for start in range(0, len(keys), size):
             rows = slice(start, start + size)
@@ -74,9 +75,9 @@ class BridgeScorer(Scorer):
     def _expected_items(self, memory: Memory, query: Query) -> Tensor:
         """The log of the chance that an item is in the user's next bundle, by the ranking's own scores."""
         scores = self._learned_scores(memory, query)
-        scores[query.bundles.row_ids(), query.bundles.indices] = NEVER
+        bar(scores, as_tensors(query.bundles, scores.device))
         # The floor keeps items that no bundle holds yet within the decoder's reach.
-        return self._holders(scores.softmax(1).T).T.add(0.1 / len(self._items)).log_().contiguous()
+        return self._holders(scores.softmax(1).T).add_(0.1 / len(self._items)).log_().T.contiguous()
 
     def pseudo_bundles(self, query: Query) -> Csr:
         config, count = self.config, len(self._items)

@@ -14,9 +14,9 @@ from bundlerec.data.relations import Relations
 from bundlerec.graph.adjacency import reciprocal
 from bundlerec.graph.blocks import Block, Graph, Hop
 from bundlerec.graph.cooccurrence import cooccurrence
-from bundlerec.models.base import Loss
+from bundlerec.models.base import Loss, rows_at
 from bundlerec.models.history import sample_rows
-from bundlerec.models.layers import unit_rows
+from bundlerec.models.layers import top, unit_rows
 from bundlerec.randomness import uniform
 
 SIMILARITIES_PER_CHUNK = 2**22
@@ -36,8 +36,8 @@ class Clusters(nn.Module):
         """(2), summed over the layers. Scaled to unit length, as in (3), a sum is as good as a mean."""
         total = items
         for block in [self.whole] * self.layers if blocks is None else blocks:
-            items = block(items)
-            total = block.of_targets(total) + items
+            [items] = block([items])
+            total = rows_at(total, block.targets()) + items
         return total
 
     def triples(self, anchors: np.ndarray, keys: np.ndarray) -> np.ndarray:
@@ -65,7 +65,7 @@ def clustering_loss(summed: Tensor, triples: Tensor) -> Loss:
 def nearest_items(unit: Tensor, anchors: Tensor, count: int) -> Tensor:
     """Each anchor's cluster, nearest first, so it starts with the anchor."""
     chunks = anchors.split(max(1, SIMILARITIES_PER_CHUNK // len(unit)))
-    return torch.cat([(unit[chunk] @ unit.T).topk(min(count, len(unit))).indices for chunk in chunks])
+    return torch.cat([top(unit[chunk] @ unit.T, min(count, len(unit)))[1] for chunk in chunks])
 
 
 @torch.no_grad()

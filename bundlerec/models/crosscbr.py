@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bundlerec.data.relations import Relations
 from bundlerec.data.shards import Records
-from bundlerec.graph.adjacency import light_graph, passing_users, row_normalised
+from bundlerec.graph.adjacency import LightGraph, row_normalised
 from bundlerec.graph.operator import SparseOperator
 from bundlerec.models.base import Loss, Plan, Step, default
 from bundlerec.models.layers import Dropout, log_sum_exp, unit_rows
@@ -35,42 +35,28 @@ class CrossCbr(PairModel):
     def __init__(self, config: CrossCbrConfig, relations: Relations) -> None:
         super().__init__(config, relations, ("users", "items", "bundles"))
         self.item_graph, self.bundle_graph = (
-            light_graph(relations.user_item),
-            light_graph(relations.user_bundle),
+            LightGraph(relations.user_item),
+            LightGraph(relations.user_bundle),
         )
-        self.pool = passing_users(relations.users, row_normalised(relations.bundle_item))
+        self.pool = SparseOperator(row_normalised(relations.bundle_item))
         self.dropout = Dropout(config.edge_dropout)
 
-    def _kept(self, graph: SparseOperator, step: Step | None, site: str) -> Tensor | None:
-        weights = graph.matrix.weights
-        return (
-            self.dropout.mask(weights, weights.shape, step, site).clone()
-            if step and self.dropout.rate
-            else None
-        )
-
-    def _view(self, graph: SparseOperator, users: Tensor, others: Tensor, kept: Tensor | None) -> Tensor:
-        total = layer = torch.cat([users, others])
+    def _view(
+        self, graph: LightGraph, rows: Mapping[str, Tensor], table: str, step: Step | None
+    ) -> tuple[Tensor, Tensor]:
+        users, others = layer = rows["users"], rows[table]
+        kept = self.dropout.mask(users, (graph.edges,), step, table)
         for _ in range(self.config.layers):
-            layer = graph(layer, kept)
-            total = total + unit_rows(layer)
-        return total
-
-    def _views(self, rows: Mapping[str, Tensor], step: Step | None) -> Tensor:
-        """Users and then bundles, with the two views side by side."""
-        by_items = self._view(
-            self.item_graph, rows["users"], rows["items"], self._kept(self.item_graph, step, "items")
-        )
-        by_bundles = self._view(
-            self.bundle_graph, rows["users"], rows["bundles"], self._kept(self.bundle_graph, step, "bundles")
-        )
-        if (kept := self._kept(self.pool, step, "pool")) is not None:
-            kept[: self.relations.users] = 1  # these entries only pass the users through
-        return torch.cat([self.pool(by_items, kept), by_bundles], 1)
+            layer = graph(*layer, kept)
+            users, others = users + unit_rows(layer[0]), others + unit_rows(layer[1])
+        return users, others
 
     def vectors(self, rows: Mapping[str, Tensor], step: Step | None = None) -> tuple[Tensor, Tensor]:
-        users, bundles = self._views(rows, step).split([self.relations.users, self.relations.bundles])
-        return users, bundles
+        """The item view and the bundle view, side by side."""
+        users_by_items, items = self._view(self.item_graph, rows, "items", step)
+        users, bundles = self._view(self.bundle_graph, rows, "bundles", step)
+        kept = self.dropout.mask(items, (self.relations.bundle_item.pairs,), step, "pool")
+        return torch.cat([users_by_items, users], 1), torch.cat([self.pool(items, kept), bundles], 1)
 
     def plan(self, records: Records, step: Step) -> Plan:
         """The paper contrasts within the batch, which no rank sees whole. A seeded batch stands in."""
@@ -82,17 +68,12 @@ class CrossCbr(PairModel):
             "user": np.searchsorted(sales.indptr, drawn, side="right") - 1,
             "bundle": sales.indices[drawn],
         }
-        for side, first_row in {"user": 0, "bundle": self.relations.users}.items():
+        for side in ("user", "bundle"):
             # A repeated id is computed once and counted as often as it occurs.
             (own, own_counts), (others, counts) = (
                 np.unique(ids[side], return_counts=True) for ids in (records, rivals)
             )
-            plan.inputs[side] = {
-                "own": own + first_row,
-                "own_counts": own_counts,
-                "rivals": others + first_row,
-                "counts": counts,
-            }
+            plan.inputs[side] = {"own": own, "own_counts": own_counts, "rivals": others, "counts": counts}
         return plan
 
     def _contrast(
@@ -107,9 +88,9 @@ class CrossCbr(PairModel):
         return (torch.logaddexp(positive, others) - positive) @ own_counts.to(views)
 
     def losses(self, rows: Mapping[str, Tensor], inputs: Mapping[str, Any], step: Step) -> dict[str, Loss]:
-        views = self._views(rows, step)
-        users, bundles = views.split([self.relations.users, self.relations.bundles])
-        contrast = (self._contrast(views, **inputs["user"]) + self._contrast(views, **inputs["bundle"])) / 2
-        return self.ranking_losses(users, bundles, inputs) | {
-            "contrast": Loss(contrast * self.config.contrast_weight, len(inputs["users"]))
+        users, bundles = self.vectors(rows, step)
+        contrast = (self._contrast(users, **inputs["user"]) + self._contrast(bundles, **inputs["bundle"])) / 2
+        users = users.index_select(0, inputs["users"])
+        return self.ranking_losses(users, bundles, *self.compared(inputs, step)) | {
+            "contrast": Loss(contrast * self.config.contrast_weight, len(users))
         }

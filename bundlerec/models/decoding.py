@@ -6,14 +6,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bundlerec.models.base import as_tensors
 from bundlerec.models.generator import Generator, Memory
+from bundlerec.models.layers import bar, top
 from bundlerec.models.scoring import Wishes
 from bundlerec.models.transformer import Cache
-from bundlerec.randomness import hashed, uniform
+from bundlerec.randomness import hashed, uniform_on_device
 
 MIN_OWN_SIZE = 2
 # Sampling draws among this many of the likeliest items, since the long tail is mostly noise.
 SAMPLED_AMONG = 100
+
+
+def _log_total(logits: Tensor, scratch: Tensor) -> Tensor:
+    """`logits.logsumexp(1)`, with nothing allocated."""
+    peak = logits.amax(1, keepdim=True).nan_to_num_(neginf=0)
+    return torch.sub(logits, peak, out=scratch).exp_().sum(1).log_() + peak[:, 0]
+
+
+def _keep(results: Tensor, chosen: Tensor, rows: Tensor) -> None:
+    places = results[:, : chosen.shape[1]]
+    places.copy_(torch.where(rows[:, None], chosen, places))
 
 
 @dataclass
@@ -29,13 +42,13 @@ class Decoder:
         self._marks = torch.from_numpy(marks.astype(np.int64)).to(self.items.device)
 
     def _next_logits(
-        self, chosen: Tensor, memory: Memory, caches: list[Cache] | None
+        self, chosen: Tensor, memory: Memory, caches: list[Cache] | None, out: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """For each row, the logit of every item, generated or copied, and that of the end token."""
         query, pointers, stop = (
             x[:, -1] for x in self.generator.decode(self.items[chosen], memory, None, caches)
         )
-        logits = torch.addmm(self.prior, query, self.items.T)
+        logits = torch.addmm(self.prior, query, self.items.T, out=out)
         ids = memory.ids.clamp(min=0)  # a padding's pointer is too low to raise the maximum
         logits.scatter_reduce_(1, ids, torch.logaddexp(logits.gather(1, ids), pointers), "amax")
         return logits.scatter_(1, chosen, -torch.inf), stop
@@ -50,61 +63,64 @@ class Decoder:
         history's items, as logits, which gets the weight `wishes.guidance`.
         """
         histories, slots, device = len(keys), wishes.count, self.items.device
+        beam = slots > 1 and not wishes.sample
         longest = wishes.size or max(self.generator.config.max_size, len(wishes.include) + 1)
-        row_keys = hashed(keys[:, None], np.arange(slots)).ravel()
+        row_keys = as_tensors(hashed(keys[:, None], np.arange(slots)).ravel().view(np.int64), device)
         memory = memory.select(torch.arange(histories, device=device).repeat_interleave(slots))
-        banned = wishes.banned[np.repeat(np.arange(histories), slots)]
-        banned_entries = (
-            torch.as_tensor(banned.row_ids(), device=device),
-            torch.as_tensor(banned.indices, device=device),
-        )
+        banned = as_tensors(wishes.banned[np.repeat(np.arange(histories), slots)], device)
 
-        chosen = torch.as_tensor(wishes.include, device=device).long().repeat(len(row_keys), 1)
+        chosen = as_tensors(np.array(wishes.include, np.int64), device).repeat(len(row_keys), 1)
         results = chosen.new_full((len(chosen), longest), -1)
         scores = self.items.new_zeros(len(chosen))  # -inf once a row has ended
         going_on = torch.ones_like(scores)  # the chance that the bundle has not ended yet
         caches = [Cache() for _ in self.generator.decoder] if self.cached else None
+        # Fresh tensors of this size would be faulted in anew at every step.
+        logits, scratch = self.items.new_empty(2, len(chosen), len(self.items))
         for length in range(len(wishes.include), longest):
-            logits, stop = self._next_logits(chosen, memory, caches)
+            logits, stop = self._next_logits(chosen, memory, caches, logits)
             # The end is judged before the bans, so that they do not shorten bundles.
             may_end = wishes.size is None and length >= max(MIN_OWN_SIZE, len(wishes.include) + 1)
-            log_total = logits.logsumexp(1) if may_end or slots > 1 else torch.zeros_like(stop)
+            if may_end or (beam and guide is None):
+                log_total = _log_total(logits, scratch)
             if may_end:
                 going_on = going_on * (log_total - stop).sigmoid()
             if guide is not None:
                 logits.view(histories, slots, -1).mul_(1 - wishes.guidance).add_(
                     guide[:, None], alpha=wishes.guidance
                 )
-                log_total = logits.logsumexp(1) if slots > 1 else log_total
-            logits[banned_entries] = -torch.inf
+                if beam:
+                    log_total = _log_total(logits, scratch)
+            bar(logits, banned, -torch.inf)
             width = min(max(slots, SAMPLED_AMONG) if wishes.sample else slots, len(self.items))
-            best, options = logits.topk(width) if width > 1 else logits.max(1, keepdim=True)
+            best, options = top(logits, width)
 
             if wishes.size is None:
                 # Sampling draws the size; a beam takes its median.
                 threshold = self._chances(row_keys, "end") if wishes.sample else 0.5
                 ending = (best[:, 0] == -torch.inf) | (going_on < threshold)
                 ending &= scores > -torch.inf
-                results[ending, :length] = chosen[ending]
+                _keep(results, chosen, ending)
                 scores = scores.masked_fill(ending, -torch.inf)
             if wishes.sample:
-                gumbel = -(-self._chances(row_keys[:, None], length, np.arange(width)).log()).log()
+                gumbel = -(
+                    -self._chances(row_keys[:, None], length, torch.arange(width, device=device)).log()
+                ).log()
                 best = best / wishes.temperature + gumbel
-            else:
+            elif beam:
                 best = best - log_total.nan_to_num(neginf=0)[:, None]
 
             parents, items, scores = self._select(chosen, options, scores[:, None] + best, wishes)
             chosen, going_on = torch.cat([chosen[parents], items[:, None]], 1), going_on[parents]
-            if slots > 1 and not wishes.sample:
+            if beam:
                 for cache in caches or ():
                     cache.own = None if cache.own is None else cache.own[parents]
-            if (scores == -torch.inf).all():
+            if may_end and (scores == -torch.inf).all():  # the only place where a GPU is waited for
                 break
-        results[scores > -torch.inf, : chosen.shape[1]] = chosen[scores > -torch.inf]
+        _keep(results, chosen, scores > -torch.inf)
         return results.view(histories, slots, longest).cpu().numpy()
 
-    def _chances(self, *keys: int | str | np.ndarray) -> Tensor:
-        return torch.from_numpy(uniform(*keys)).to(self.items).clamp(1e-7, 1 - 1e-7)
+    def _chances(self, *keys: int | str | Tensor) -> Tensor:
+        return uniform_on_device(*keys).to(self.items).clamp(1e-7, 1 - 1e-7)
 
     def _select(
         self, chosen: Tensor, options: Tensor, scores: Tensor, wishes: Wishes
@@ -114,6 +130,9 @@ class Decoder:
         In a beam a slot may extend any of its history's slots; in sampling, only itself.
         """
         slots, width = wishes.count, options.shape[1]
+        if slots == 1:
+            value, pick = scores.max(1, keepdim=True)
+            return torch.arange(len(pick), device=pick.device), options.gather(1, pick)[:, 0], value[:, 0]
         signatures = (self._marks[chosen].sum(1, keepdim=True) + self._marks[options]).view(-1, slots * width)
         live = (scores[:, 0] > -torch.inf).view(-1, slots)
         open_scores, picks, values = scores.view(-1, slots * width), [], []

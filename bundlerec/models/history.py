@@ -40,7 +40,11 @@ def entry_chances(sets: Csr, row_keys: np.ndarray, purpose: Key) -> np.ndarray:
 
 def sample_rows(sets: Csr, count: int, row_keys: np.ndarray, purpose: Key) -> np.ndarray:
     """Up to `count` members of each row in random order, padded with -1. No id is favoured."""
-    rows, chances = sets.row_ids(), entry_chances(sets, row_keys, purpose)
+    rows, chances, lengths = sets.row_ids(), entry_chances(sets, row_keys, purpose), sets.lengths
+    # Only the lowest chances can be picked, so the rest of a long row need no sorting.
+    low = chances < np.repeat(2 * (count + 4) / lengths.clip(min=1), lengths)
+    low |= np.repeat(sets.keep(low).lengths < count, lengths)
+    sets, rows, chances = sets.keep(low), rows.compress(low), chances.compress(low)
     order = np.argsort(rows + chances)
     places = np.arange(sets.pairs) - sets.indptr[rows]
     kept = places < count
@@ -64,6 +68,5 @@ def hide_bundles(
     if with_items:
         thorough = np.repeat(uniform(keys, "with items") < with_items, bundles.lengths)
         telling, innocent = (bundles.keep(thorough & side) @ relations.bundle_item for side in (hide, ~hide))
-        entries = items.row_ids(), items.indices
-        items = items.keep(~telling.contains(*entries) | innocent.contains(*entries))
+        items = items.keep(~items.within(telling) | items.within(innocent))
     return Hidden(Query(users, seen, items), hidden)

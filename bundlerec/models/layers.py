@@ -1,5 +1,8 @@
 """Layers that models share. On a CPU they are bound by memory traffic, so each makes few passes."""
 
+import math
+from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -25,9 +28,23 @@ def widened(logits: Tensor) -> Tensor:
     return logits.to(torch.get_default_dtype())
 
 
-def bar(logits: Tensor, pairs: Bags) -> None:
+def bar(logits: Tensor, pairs: Bags, value: float = NEVER) -> None:
     """Assigning a Python number would make a GPU wait for its copy."""
-    logits.index_put_((pairs.rows, pairs.indices), logits.new_full((), NEVER))
+    logits.index_put_((pairs.rows, pairs.indices), logits.new_full((), value))
+
+
+def top(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`scores.topk(k)`. On a CPU a maximum is ten times as quick, so groups of columns are sifted first."""
+    (users, columns), depth = scores.shape, math.isqrt(scores.shape[1] // k)
+    if depth < 4 or users < 4 or not scores.is_cpu:
+        return scores.topk(k)
+    groups = columns // depth
+    grouped = scores[:, : depth * groups].unflatten(1, (depth, groups))
+    best_groups = grouped.amax(1).topk(k, sorted=False).indices
+    sifted = (best_groups[:, None] + groups * torch.arange(depth)[:, None]).flatten(1)
+    sifted = torch.cat([sifted, torch.arange(depth * groups, columns).expand(users, -1)], 1)
+    best, places = scores.gather(1, sifted).topk(k)
+    return best, sifted.gather(1, places)
 
 
 class Dropout(nn.Module):
@@ -45,8 +62,11 @@ class Dropout(nn.Module):
         self._pool = torch.empty(0)
         self._pool_key: tuple[Any, ...] = ()
 
-    def mask(self, like: Tensor, shape: tuple[int, ...], step: Step, site: str) -> Tensor:
-        size, key = int(np.prod(shape)), (step.seed, like.device)
+    def mask(self, like: Tensor, shape: tuple[int, ...], step: Step | None, site: str) -> Tensor | None:
+        """With no step, as in evaluation, nothing is dropped."""
+        if step is None or not self.rate:
+            return None
+        size, key = math.prod(shape), (step.seed, like.device)
         if len(self._pool) < size + self.OFFSETS or self._pool_key != key:
             # A longer pool starts with the shorter one, so growing it, with room to spare, changes no mask.
             kept = (
@@ -61,55 +81,56 @@ class Dropout(nn.Module):
         offset = int(hashed(step.seed, step.number, site)[0]) % self.OFFSETS
         return self._pool[offset : offset + size].view(shape)
 
-    def forward(self, x: Tensor, step: Step | None, site: str, whole_rows: bool = False) -> Tensor:
-        """With no step, as in evaluation, nothing is dropped."""
-        if step is None or not self.rate:
-            return x
-        return x * self.mask(x, (len(x), 1) if whole_rows else x.shape, step, site)
-
-    def joined(self, left: Tensor, right: Tensor, step: Step | None, site: str) -> Tensor:
-        """The dropout of the two side by side, in one pass."""
-        if step is None or not self.rate:
-            return torch.cat([left, right], 1)
-        return _MaskedJoin.apply(
-            left, right, self.mask(left, (len(left), left.shape[1] + right.shape[1]), step, site)
-        )
+    def forward(self, x: Tensor, step: Step | None, site: str) -> Tensor:
+        mask = self.mask(x, x.shape, step, site)
+        return x if mask is None else x * mask
 
 
-class _MaskedJoin(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, left: Tensor, right: Tensor, mask: Tensor) -> Tensor:
-        ctx.widths = widths = [left.shape[1], right.shape[1]]
-        ctx.masks, joined = mask.split(widths, 1), torch.empty_like(mask)
-        for part, its_mask, place in zip((left, right), ctx.masks, joined.split(widths, 1), strict=True):
-            torch.mul(part, its_mask, out=place)
-        return joined
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        left, right = map(torch.mul, gradient.split(ctx.widths, 1), ctx.masks)
-        return left, right, None
+def masked(parts: Sequence[Tensor], mask: Tensor | None) -> list[Tensor]:
+    """Parts of one width, times a mask that is as wide as all of them side by side."""
+    if mask is None:
+        return list(parts)
+    return list(map(torch.mul, parts, mask.chunk(len(parts), -1)))
 
 
 class _UnitRows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min_(MIN_LENGTH).reciprocal_()
-        unit = x * scale
-        ctx.save_for_backward(unit, scale)
-        return unit
+    """Writing a new tensor takes three times as long as changing one in place, so each part gets one."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        unit, scale = ctx.saved_tensors
-        scratch = gradient * unit
+    def forward(ctx: Any, mask: Tensor | None, *parts: Tensor) -> tuple[Tensor, ...]:
+        kept = masked(parts, mask)
+        lengths = reduce(torch.hypot, (torch.linalg.vector_norm(x, dim=-1, keepdim=True) for x in kept))
+        scale = lengths.clamp_min_(MIN_LENGTH).reciprocal_()
+        units = [x * scale if mask is None else x.mul_(scale) for x in kept]
+        ctx.save_for_backward(scale, *units)
+        ctx.mask = mask
+        return tuple(units)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        scale, *units = ctx.saved_tensors
+        scratch = gradients[0] * units[0]
+        for gradient, unit in zip(gradients[1:], units[1:], strict=True):
+            scratch.addcmul_(gradient, unit)
         along = scratch.sum(-1, keepdim=True)
-        return torch.addcmul(gradient, unit, along, value=-1, out=scratch).mul_(scale)
+        results = [
+            torch.addcmul(gradient, unit, along, value=-1, out=None if n else scratch).mul_(scale)
+            for n, (gradient, unit) in enumerate(zip(gradients, units, strict=True))
+        ]
+        if ctx.mask is not None:
+            for result, mask in zip(results, ctx.mask.chunk(len(results), -1), strict=True):
+                result.mul_(mask)
+        return None, *results
+
+
+def unit_parts(parts: Sequence[Tensor], mask: Tensor | None = None) -> list[Tensor]:
+    """Parts of one width, scaled as if they stood side by side and went through `mask` and `F.normalize`."""
+    return list(_UnitRows.apply(mask, *parts))
 
 
 def unit_rows(x: Tensor) -> Tensor:
     """`F.normalize`, with a third of its passes over memory in the backward direction."""
-    return _UnitRows.apply(x)
+    return unit_parts([x])[0]
 
 
 class _LogSumExp(torch.autograd.Function):

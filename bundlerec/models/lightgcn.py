@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 
-import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from bundlerec.data.relations import Relations
-from bundlerec.graph.adjacency import light_graph
+from bundlerec.graph.adjacency import LightGraph
 from bundlerec.models.base import Step, default
 from bundlerec.models.pairs import PairConfig, PairModel
 
@@ -24,11 +23,11 @@ class LightGcn(PairModel):
 
     def __init__(self, config: LightGcnConfig, relations: Relations) -> None:
         super().__init__(config, relations)
-        self.graph = light_graph(relations.user_bundle)
+        self.graph = LightGraph(relations.user_bundle)
 
     def vectors(self, rows: Mapping[str, Tensor], step: Step | None = None) -> tuple[Tensor, Tensor]:
-        total = self.graph.sum_of_powers(torch.cat([rows["users"], rows["bundles"]]), self.config.layers)
-        users, bundles = (total / (self.config.layers + 1)).split(
-            [self.relations.users, self.relations.bundles]
-        )
-        return users, bundles
+        users, bundles = layer = rows["users"], rows["bundles"]
+        for _ in range(self.config.layers):
+            layer = self.graph(*layer)
+            users, bundles = users + layer[0], bundles + layer[1]
+        return users / (self.config.layers + 1), bundles / (self.config.layers + 1)

@@ -40,7 +40,7 @@ class Mixture(Scorer):
             head.scores(query).log_softmax(1).add_(np.log(self.relations.bundles))
             for head in self.heads.values()
         ]
-        return heads + self._hints(query, heads[0].device)
+        return heads + query.remembered(self._hints, lambda: self._hints(query, heads[0].device))
 
     def scores(self, query: Query) -> Tensor:
         features = self.features(query)

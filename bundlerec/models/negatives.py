@@ -1,67 +1,143 @@
-"""Negative bundles. Each draw follows from the seed, the step and the pair, whichever rank makes it."""
+"""Negative bundles. Each draw follows from the seed, the step and the pair, on any rank or device."""
 
-from typing import Literal
+from functools import cached_property
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from bundlerec.data.csr import Csr, offsets_of
 from bundlerec.data.relations import Relations
 from bundlerec.models.base import Step
-from bundlerec.randomness import hashed, uniform
+from bundlerec.randomness import hashed_on_device, uniform_on_device
 
 HardNegatives = Literal["both", "item", "bundle", "none"]
 # A walk that keeps ending on the user's own bundles gives way to a uniform draw.
 WALK_ATTEMPTS = 3
+LAST_KEY = 2**63 - 1
 
 
-class OverlapWalk:
-    """From rows of items to bundles, each in proportion to how many items it shares with the row."""
-
-    def __init__(self, items: Csr, item_bundle: Csr) -> None:
-        self._items, self._item_bundle = items.indices, item_bundle
-        # Number every path row -> item -> bundle; a draw is one of its row's paths.
-        self._item_starts = offsets_of(item_bundle.lengths_of(items.indices))
-        self._row_starts = self._item_starts[items.indptr]
-
-    def draw(self, rows: np.ndarray, chance: np.ndarray) -> np.ndarray:
-        """-1 where the row overlaps no bundle."""
-        first, paths = self._row_starts[rows], self._row_starts[rows + 1] - self._row_starts[rows]
-        path = (first + (chance * paths).astype(np.int64))[paths > 0]
-        entry = np.searchsorted(self._item_starts, path, side="right") - 1
-        position = self._item_bundle.indptr[self._items[entry]] + path - self._item_starts[entry]
-        bundles = np.full(len(rows), -1)
-        bundles[paths > 0] = self._item_bundle.indices[position]
-        return bundles
-
-
-def draw_negatives(
-    relations: Relations,
-    users: np.ndarray,
-    positives: np.ndarray,
-    count: int,
-    step: Step,
-    hard: HardNegatives = "none",
-    hard_share: float = 0.0,
-) -> np.ndarray:
-    """`count` bundles for each pair that its user did not have in training; -1 if they had every one.
+class Draws(NamedTuple):
+    """`count` bundles for each pair that its user did not have in training.
 
     A share of them is hard: bundles that hold the user's items ("item"), bundles that overlap the
     positive ("bundle"), or half of each.
     """
-    keys = hashed(step.seed, step.number, users[:, None], positives[:, None], np.arange(count))
-    negatives = relations.user_bundle.draw_non_member(users[:, None], uniform(keys, "uniform"))
 
-    starts = {"item": (relations.user_item, users), "bundle": (relations.bundle_item, positives)}
-    kinds = [kind for kind in starts if hard in (kind, "both")]
-    choice = uniform(keys, "kind") * len(kinds)
-    for place, kind in enumerate(kinds):
-        relation, owners = starts[kind]
-        owners, owner_of_pair = np.unique(owners, return_inverse=True)
-        walk = OverlapWalk(relation[owners], relations.item_bundle)
-        pair, slot = np.nonzero((place * hard_share <= choice) & (choice < (place + 1) * hard_share))
-        for attempt in range(WALK_ATTEMPTS):
-            found = walk.draw(owner_of_pair[pair], uniform(keys[pair, slot], attempt))
-            good = (found >= 0) & ~relations.user_bundle.contains(users[pair], found)
-            negatives[pair[good], slot[good]] = found[good]
-            pair, slot = pair[~good], slot[~good]
-    return negatives
+    count: int  # type: ignore[assignment]
+    hard: HardNegatives = "none"
+    hard_share: float = 0.0
+
+
+class _Lacking:
+    """The columns that each row lacks. A key has its row in the high bits, so one search covers all rows."""
+
+    def __init__(self, had: Csr, device: torch.device) -> None:
+        rows = had.row_ids()
+        members = rows << 32 | had.indices
+        gaps = members - (np.arange(had.pairs) - had.indptr[rows])  # how many lower columns the row lacks
+        self._indptr, self._counts, self._gaps, self._members = (
+            torch.tensor(array, device=device)
+            for array in (had.indptr, had.columns - had.lengths, gaps, np.append(members, LAST_KEY))
+        )
+
+    def draw(self, rows: Tensor, chance: Tensor) -> Tensor:
+        """-1 where the row lacks nothing."""
+        counts = self._counts[rows]
+        nth = (chance * counts).long()
+        below = torch.searchsorted(self._gaps, nth + (rows << 32), right=True).sub_(self._indptr[rows])
+        return nth.add_(below).masked_fill_(counts == 0, -1)
+
+    def lacks(self, rows: Tensor, columns: Tensor) -> Tensor:
+        keys = columns + (rows << 32)
+        return self._members[torch.searchsorted(self._members, keys)] != keys
+
+
+class _OverlapWalk:
+    """From rows of items to bundles, each in proportion to how many items it shares with the row."""
+
+    def __init__(self, items: Csr, item_bundle: Csr, device: torch.device) -> None:
+        # Number every path row -> item -> bundle; a draw is one of its row's paths.
+        starts = offsets_of(item_bundle.lengths_of(items.indices))
+        self.leads_anywhere = bool(starts[-1])
+        self._item_starts, self._row_starts, self._shifts, self._bundles = (
+            torch.as_tensor(array, device=device)
+            for array in (
+                starts[:-1],
+                starts[items.indptr],
+                item_bundle.indptr[items.indices] - starts[:-1],
+                item_bundle.indices,
+            )
+        )
+
+    def draw(self, rows: Tensor, chance: Tensor) -> Tensor:
+        """-1 where the row overlaps no bundle."""
+        first = self._row_starts[rows]
+        paths = self._row_starts[rows + 1] - first
+        path = (first + (chance * paths).long()) * (paths > 0)
+        entry = torch.searchsorted(self._item_starts, path, right=True) - 1
+        return self._bundles[self._shifts[entry] + path].long().masked_fill_(paths == 0, -1)
+
+
+class NegativeSampler:
+    """It holds its rows on the device, and a draw reads nothing back."""
+
+    def __init__(self, had: Csr, starts: dict[str, Csr], item_bundle: Csr, device: torch.device) -> None:
+        self._lacking, self._starts, self._item_bundle = _Lacking(had, device), starts, item_bundle
+        self._device = device
+
+    @classmethod
+    def for_all(cls, relations: Relations, device: torch.device) -> Self:
+        starts = {"item": relations.user_item, "bundle": relations.bundle_item}
+        return cls(relations.user_bundle, starts, relations.item_bundle, device)
+
+    @cached_property
+    def _walks(self) -> dict[str, _OverlapWalk]:
+        return {kind: _OverlapWalk(r, self._item_bundle, self._device) for kind, r in self._starts.items()}
+
+    def draw(
+        self, users: Tensor, positives: Tensor, step: Step, draws: Draws, rows: Tensor | None = None
+    ) -> Tensor:
+        """Pairs by draws; -1 if the user had every bundle. `rows` are the pairs', if not their ids."""
+        user_rows, bundle_rows = (users, positives) if rows is None else rows
+        slots = torch.arange(draws.count, device=users.device)
+        keys = hashed_on_device(step.seed, step.number, users[:, None], positives[:, None], slots)
+        negatives = self._lacking.draw(user_rows[:, None], uniform_on_device(keys, "uniform"))
+        if not (kinds := [kind for kind in ("item", "bundle") if draws.hard in (kind, "both")]):
+            return negatives
+
+        choice, keys = uniform_on_device(keys, "kind").flatten() * len(kinds), keys.flatten()
+        flat, attempts = negatives.view(-1), torch.arange(WALK_ATTEMPTS, device=users.device)[:, None]
+        for place, kind in enumerate(kinds):
+            if not (walk := self._walks[kind]).leads_anywhere:
+                continue
+            chosen = (place * draws.hard_share <= choice) & (choice < (place + 1) * draws.hard_share)
+            # Finding the chosen slots would make a GPU wait, so it walks from all of them.
+            at = chosen.nonzero()[:, 0] if chosen.is_cpu else torch.arange(len(flat), device=flat.device)
+            pairs, drawn = at // draws.count, flat[at]
+            found = walk.draw(
+                (user_rows if kind == "item" else bundle_rows)[pairs], uniform_on_device(keys[at], attempts)
+            )
+            good = chosen[at] & (found >= 0) & self._lacking.lacks(user_rows[pairs], found)
+            for attempt in reversed(range(WALK_ATTEMPTS)):
+                drawn = torch.where(good[attempt], found[attempt], drawn)
+            flat[at] = drawn
+        return negatives
+
+
+def draw_negatives(
+    relations: Relations, users: np.ndarray, positives: np.ndarray, step: Step, draws: Draws
+) -> np.ndarray:
+    """The same draws on the host, for a plan that depends on them. It reads only the batch's rows."""
+    (own_users, user_rows), (own_bundles, bundle_rows) = (
+        np.unique(ids, return_inverse=True) for ids in (users, positives)
+    )
+    starts = {}
+    if draws.hard != "none":
+        starts = {"item": relations.user_item[own_users], "bundle": relations.bundle_item[own_bundles]}
+    sampler = NegativeSampler(
+        relations.user_bundle[own_users], starts, relations.item_bundle, torch.device("cpu")
+    )
+    ids, rows = (torch.tensor(np.stack(two)).long() for two in ((users, positives), (user_rows, bundle_rows)))
+    return sampler.draw(ids[0], ids[1], step, draws, rows).numpy()

@@ -1,25 +1,29 @@
-"""How much of each bundle a user has already, alone or in other bundles."""
+"""How much of each bundle a user has already, alone or in other bundles, and what that adds to its score."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from bundlerec.data.csr import Csr
 from bundlerec.data.relations import Relations
-from bundlerec.graph.adjacency import reciprocal, row_normalised
-from bundlerec.graph.operator import CsrMatrix
+from bundlerec.graph.adjacency import reciprocal
 from bundlerec.graph.sampling import renumbered
 from bundlerec.models.base import as_tensors
+from bundlerec.models.layers import constant
 from bundlerec.models.scoring import Query
 
 # The dense route takes users in whole groups of columns, for which the lookup's vector kernels are quickest.
 VALUES_PER_CHUNK, COLUMN_GROUP = 2**21, 64
 GPU_VALUES_PER_CHUNK = 2**27
 # What a path from an item to a bundle costs the sparse route, in values of the dense one. Measured.
-PATH_COST = 40
+PATH_COST = 80
+# Half precision holds every count up to here, and halves the bytes that a lookup fetches.
+EXACT_IN_HALF = 2048
 
 
 class Shares(NamedTuple):
@@ -29,48 +33,73 @@ class Shares(NamedTuple):
     counts: Any
 
 
+def add_overlap(scores: Tensor, shares: Shares, root_sizes: Tensor, weights: Tensor) -> Tensor:
+    """In place. The three weights are of the share of the bundle had, of its square, and of the cosine."""
+    linear, square, cosine = weights
+    slope = (cosine * shares.counts.clamp(min=1).rsqrt() * root_sizes).add_(linear)
+    return scores.addcmul_(shares.share, slope.addcmul_(shares.share, square))
+
+
+def group_size(users: int, relations: Relations, on_cpu: bool) -> int:
+    """So few users that a matrix of items or bundles by users stays in the cache."""
+    rows, budget = (
+        max(relations.items, relations.bundles),
+        VALUES_PER_CHUNK if on_cpu else GPU_VALUES_PER_CHUNK,
+    )
+    return max(1, min(users, COLUMN_GROUP * max(1, budget // rows // COLUMN_GROUP)))
+
+
+class Columnwise(NamedTuple):
+    """Sets in groups of `size`. A group is its entries' flat places in a matrix whose columns are sets."""
+
+    size: int
+    places: list[Any]
+    lengths: Any
+
+    @classmethod
+    def of(cls, sets: Csr, size: int) -> "Columnwise":
+        places = sets.indices.astype(np.int64) * size + sets.row_ids() % size
+        lengths = np.pad(sets.lengths, (0, -len(sets) % size)).reshape(-1, size) * 1.0
+        return cls(size, np.split(places, sets.indptr[size:-1:size])[: len(lengths)], lengths)
+
+
 class DenseShares(nn.Module):
     """For every bundle, by one lookup with the users as columns. It stays on the device."""
 
     def __init__(self, relations: Relations) -> None:
         super().__init__()
-        self.contents, self.items = CsrMatrix(row_normalised(relations.bundle_item)), relations.items
-
-    def plan(self, had: Csr) -> dict[str, Any]:
-        """Groups of users so small that their items-by-users matrix stays in the cache."""
-        budget = VALUES_PER_CHUNK if self.contents.weights.is_cpu else GPU_VALUES_PER_CHUNK
-        size = max(1, min(len(had), COLUMN_GROUP * max(1, budget // self.items // COLUMN_GROUP)))
-        places = had.indices.astype(np.int64) * size + had.row_ids() % size
-        groups = np.split(places, had.indptr[size:-1:size])
-        return {"size": size, "groups": groups, "counts": had.lengths[:, None] * 1.0}
-
-    def forward(self, plan: dict[str, Any]) -> Shares:
-        counts, size = plan["counts"], plan["size"]
-        shares, had = (
-            counts.new_empty(len(counts), len(self.contents.indptr) - 1),
-            counts.new_zeros(self.items, size),
+        contents = relations.bundle_item.to_scipy()
+        self.indptr, self.indices = (
+            nn.Buffer(torch.tensor(array), persistent=False) for array in (contents.indptr, contents.indices)
         )
-        for places, share in zip(plan["groups"], shares.split(size), strict=True):
-            had.view(-1).index_fill_(0, places, 1)
-            share.copy_(self.contents(had).T[: len(share)])
-            had.view(-1).index_fill_(0, places, 0)
-        return Shares(shares, counts)
+        self.items, sizes = relations.items, relations.bundle_item.lengths.clip(min=1)
+        self.sizes, self._dtype = (
+            constant(sizes[:, None]),
+            torch.half if sizes.max() <= EXACT_IN_HALF else torch.float,
+        )
+
+    def forward(self, had: Columnwise) -> Iterator[Shares]:
+        """Bundles by users, for each group."""
+        table = self.sizes.new_zeros(self.items, had.size, dtype=self._dtype)
+        for places, counts in zip(had.places, had.lengths, strict=True):
+            table.view(-1).index_fill_(0, places, 1)
+            shared = F.embedding_bag(self.indices, table, self.indptr, mode="sum", include_last_offset=True)
+            table.view(-1).index_fill_(0, places, 0)
+            # Dividing last keeps equal shares exactly equal.
+            yield Shares(shared.to(self.sizes).div_(self.sizes), counts)
 
 
-def _with_holders(had: Csr, holders: sp.sparray) -> Shares:
-    return Shares((had.to_scipy() @ holders).toarray(), had.lengths[:, None].astype(np.float32))
-
-
-def _holders(contents: Csr) -> sp.csr_array:
-    return row_normalised(contents).T.tocsr().astype(np.float32)
+def _with_holders(had: Csr, holders: sp.sparray, sizes: np.ndarray) -> np.ndarray:
+    shared = had.to_scipy() @ holders
+    shared.data /= sizes[shared.indices]
+    return shared.toarray()
 
 
 def shares_among(had: Csr, contents: Csr) -> Shares:
     """Each row of `had` against a few bundles."""
     items, local = renumbered(contents=contents)
-    return Shares(
-        _with_holders(had.among(items), _holders(local["contents"])).share, had.lengths[:, None] * 1.0
-    )
+    share = _with_holders(had.among(items), local["contents"].to_scipy().T.tocsr(), contents.lengths)
+    return Shares(share, had.lengths[:, None] * 1.0)
 
 
 def shares_of_pairs(had: Csr, users: np.ndarray, contents: Csr) -> Shares:
@@ -80,22 +109,28 @@ def shares_of_pairs(had: Csr, users: np.ndarray, contents: Csr) -> Shares:
     return Shares(shared * reciprocal(contents.lengths), had.lengths[users] * 1.0)
 
 
-class _CatalogueShares:
+class CatalogueShares:
     """For scoring. Sparse products suit a few users or a large catalogue, and the dense route the rest."""
 
     def __init__(self, relations: Relations, device: torch.device) -> None:
-        self._relations, self._device, self._holders = relations, device, _holders(relations.bundle_item)
+        self._relations, self._device, self._holders = relations, device, relations.item_bundle.to_scipy()
         self._item_paths = relations.item_bundle.lengths
+        self._sizes = relations.bundle_item.lengths.astype(np.float32)
         self._dense: DenseShares | None = None
 
     def __call__(self, query: Query) -> Shares:
-        had = query.all_items(relations := self._relations)
+        had, on_cpu = query.all_items(relations := self._relations), self._device.type == "cpu"
         values = (relations.bundle_item.pairs + relations.items) * max(len(had), COLUMN_GROUP // 2)
-        if PATH_COST * self._item_paths[had.indices].sum() < values:
-            return as_tensors(_with_holders(had, self._holders), self._device)
+        if on_cpu and PATH_COST * self._item_paths[had.indices].sum() < values:
+            share = _with_holders(had, self._holders, self._sizes)
+            return as_tensors(Shares(share, had.lengths[:, None] * 1.0), self._device)
         self._dense = self._dense or DenseShares(relations).to(self._device)
-        return self._dense(as_tensors(self._dense.plan(had), self._device))
+        groups = as_tensors(Columnwise.of(had, group_size(len(had), relations, on_cpu)), self._device)
+        shares = groups.lengths.new_empty(groups.lengths.numel(), relations.bundles)
+        for place, group in zip(shares.split(groups.size), self._dense(groups), strict=False):
+            place.copy_(group.share.T)
+        return Shares(shares[: len(had)], groups.lengths.view(-1, 1)[: len(had)])
 
 
 def catalogue_shares(query: Query, relations: Relations, device: torch.device) -> Shares:
-    return query.remembered("shares", lambda: relations.remembered(_CatalogueShares, device)(query))
+    return query.remembered("shares", lambda: relations.remembered(CatalogueShares, device)(query))

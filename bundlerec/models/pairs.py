@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from bundlerec.data.shards import Records
 from bundlerec.graph.operator import sampled_dots
 from bundlerec.models.base import LearnedConfig, Loss, Model, Plan, Step, Store, TableSpec
 from bundlerec.models.losses import RANKING_LOSSES
-from bundlerec.models.negatives import draw_negatives
+from bundlerec.models.negatives import Draws, NegativeSampler
 from bundlerec.settings import Settings
 
 INITIAL_SPREAD = 0.02
@@ -48,22 +49,29 @@ class PairModel(Model):
         """Of all users and all bundles. There is no step in evaluation."""
         raise NotImplementedError
 
-    def draw(self, users: np.ndarray, positives: np.ndarray, step: Step) -> np.ndarray:
-        return draw_negatives(self.relations, users, positives, self.config.negatives, step)
+    def _draws(self, step: Step) -> Draws:
+        return Draws(self.config.negatives)
 
     def plan(self, records: Records, step: Step) -> Plan:
-        negatives = self.draw(records["user"], records["bundle"], step)
-        inputs = {
-            "users": records["user"],
-            "bundles": np.column_stack([records["bundle"], negatives.clip(min=0)]),
-            "usable": negatives >= 0,
-        }
-        return Plan(dict.fromkeys(self.tables), inputs)
+        return Plan(
+            dict.fromkeys(self.tables),
+            {"users": records["user"], "positives": records["bundle"].astype(np.int64)},
+        )
 
-    def ranking_losses(self, users: Tensor, bundles: Tensor, inputs: Mapping[str, Any]) -> dict[str, Loss]:
-        config, users, compared = self.config, users.index_select(0, inputs["users"]), inputs["bundles"]
+    def compared(self, inputs: Mapping[str, Any], step: Step) -> tuple[Tensor, Tensor]:
+        """Each pair's positive and then its negatives, and which of those exist. The device draws them."""
+        users, positives = inputs["users"], inputs["positives"]
+        sampler = self.relations.remembered(NegativeSampler.for_all, users.device)
+        negatives = sampler.draw(users, positives, step, self._draws(step))
+        return torch.cat([positives[:, None], negatives.clamp(min=0)], 1), negatives >= 0
+
+    def ranking_losses(
+        self, users: Tensor, bundles: Tensor, compared: Tensor, usable: Tensor
+    ) -> dict[str, Loss]:
+        """`users` has a row for each pair."""
+        config = self.config
         scores = sampled_dots(users, bundles, compared) / config.temperature
-        losses = {config.loss: RANKING_LOSSES[config.loss](scores, inputs["usable"])}
+        losses = {config.loss: RANKING_LOSSES[config.loss](scores, usable)}
         if config.l2:
             # A vector counts once for each of a triple's two scores that it is in.
             squares = bundles.square().sum(1).index_select(0, compared.flatten()).view_as(compared)
@@ -73,7 +81,10 @@ class PairModel(Model):
         return {name: Loss(total, len(users)) for name, total in losses.items()}
 
     def losses(self, rows: Mapping[str, Tensor], inputs: Mapping[str, Any], step: Step) -> dict[str, Loss]:
-        return self.ranking_losses(*self.vectors(rows, step), inputs)
+        users, bundles = self.vectors(rows, step)
+        return self.ranking_losses(
+            users.index_select(0, inputs["users"]), bundles, *self.compared(inputs, step)
+        )
 
     def export(self, store: Store) -> dict[str, Tensor]:
         users, bundles = self.vectors({name: store.table(name) for name in self.tables})

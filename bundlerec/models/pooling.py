@@ -15,8 +15,18 @@ from bundlerec.graph.adjacency import contents
 from bundlerec.graph.operator import SparseOperator, product
 from bundlerec.graph.sampling import renumbered
 from bundlerec.models.base import Bags, Loss, Step, Store, rows_at
+from bundlerec.models.catalogue_loss import Question, catalogue_loss
 from bundlerec.models.layers import NEVER, Dropout, bar, constant, log_sum_exp, unit_rows, widened
-from bundlerec.models.overlap import DenseShares, Shares, catalogue_shares, shares_among, shares_of_pairs
+from bundlerec.models.overlap import (
+    Columnwise,
+    DenseShares,
+    Shares,
+    add_overlap,
+    catalogue_shares,
+    group_size,
+    shares_among,
+    shares_of_pairs,
+)
 from bundlerec.models.scale import SamplingSettings
 from bundlerec.models.scoring import Query
 
@@ -98,10 +108,10 @@ class Catalogue(nn.Module):
         """`seen` is in view for any user of the batch. The users of `ranked` must find their `hidden`."""
         overlap = self.settings.overlap
         if self.sampler is None:
-            groups = self.dense_shares.plan(ranked.all_items(self.relations)) if overlap else None
-            return CataloguePlan(
-                None, seen, None, {"barred": ranked.bundles, "hidden": hidden, "groups": groups}
-            )
+            size = group_size(len(hidden), self.relations, self.prior.is_cpu)
+            sets = {"barred": ranked.bundles, "hidden": hidden}
+            sets |= {"had": ranked.all_items(self.relations)} if overlap else {}
+            return CataloguePlan(None, seen, None, {name: Columnwise.of(s, size) for name, s in sets.items()})
 
         drawn, log_counts = self.sampler.draw(step)
         ids, places = renumbered(seen=seen, hidden=hidden, drawn=drawn)
@@ -143,13 +153,10 @@ class Catalogue(nn.Module):
         return queries * (SCALE_GAIN * self.log_scales[0]).exp()
 
     def _with_overlap(self, scores: Tensor, shares: Shares | None, ids: Tensor | None = None) -> Tensor:
-        """The three weights are of the share of the bundle had, of its square, and of the cosine."""
         if shares is None or self.overlap_weights is None:
             return widened(scores)
-        linear, square, cosine = OVERLAP_GAIN * self.overlap_weights
-        by_user, root_sizes = cosine * shares.counts.clamp(min=1).rsqrt(), rows_at(self.root_sizes, ids)
-        slope = torch.addcmul(linear, by_user, root_sizes).addcmul_(shares.share, square)
-        return widened(scores).addcmul_(shares.share, slope)
+        weights = OVERLAP_GAIN * self.overlap_weights
+        return add_overlap(widened(scores), shares, rows_at(self.root_sizes, ids), weights)
 
     def scores(self, queries: Tensor, bundles: Tensor, query: Query) -> Tensor:
         """`queries` have unit length."""
@@ -160,10 +167,10 @@ class Catalogue(nn.Module):
         """Cross-entropy of the hidden bundles among those not in view."""
         queries, hidden, barred = self.sharpened(queries), inputs["hidden"], inputs["barred"]
         if self.sampler is None:
-            shares = self.dense_shares(inputs["groups"]) if inputs["groups"] else None
-            scores = self._with_overlap(torch.addmm(self.prior, queries, bundles.T), shares)
-            bar(scores, barred)
-            return Loss(-scores.log_softmax(1)[hidden.rows, hidden.indices].sum(), len(hidden.indices))
+            weights = None if self.overlap_weights is None else OVERLAP_GAIN * self.overlap_weights
+            shares = self.dense_shares(inputs["had"]) if "had" in inputs else None
+            question = Question(barred, hidden, self.prior[:, None], self.root_sizes[:, None], shares)
+            return Loss(catalogue_loss(queries, bundles, weights, question), sum(map(len, hidden.places)))
 
         places = torch.cat([inputs["drawn"], hidden.indices])
         sizes = [len(inputs["drawn"]), len(hidden.indices)]

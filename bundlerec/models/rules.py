@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Mapping
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from bundlerec.data.relations import Relations
 from bundlerec.models.base import Model, ModelConfig
+from bundlerec.models.overlap import CatalogueShares
 from bundlerec.models.scoring import Query, Scorer
 
 
@@ -23,13 +23,9 @@ class PopularityScorer(Scorer):
 class OverlapScorer(Scorer):
     def __init__(self, relations: Relations) -> None:
         self._relations = relations
-        self._item_bundle = relations.item_bundle.to_scipy()
-        self._sizes = relations.bundle_item.lengths.clip(min=1).astype(np.float32)
 
     def scores(self, query: Query) -> Tensor:
-        shared = (query.all_items(self._relations).to_scipy() @ self._item_bundle).toarray()
-        shared /= self._sizes  # dividing last keeps equal shares exactly equal
-        return torch.from_numpy(shared)
+        return self._relations.remembered(CatalogueShares, torch.device("cpu"))(query).share
 
 
 RULES: dict[str, Callable[[Relations], Scorer]] = {"popularity": PopularityScorer, "overlap": OverlapScorer}

@@ -1,7 +1,7 @@
 """A question about some users, and what answers it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Literal, Self, TypeVar
 
@@ -35,7 +35,7 @@ class Query:
         """Items had alone or in a bundle."""
         return self.remembered("items", lambda: self.items | self.bundles @ relations.bundle_item)
 
-    def remembered(self, name: str, make: Callable[[], T]) -> T:
+    def remembered(self, name: Hashable, make: Callable[[], T]) -> T:
         """What several heads work out from one query is worked out once. They must not overwrite it."""
         made = self.__dict__.setdefault("_made", {})
         if name not in made:

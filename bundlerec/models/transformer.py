@@ -32,9 +32,8 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, keys_and_values: Tensor, allowed: Tensor) -> Tensor:
         queries = self.query(x).unflatten(2, (self.heads, -1)).transpose(1, 2)
-        mixed = F.scaled_dot_product_attention(
-            queries, keys_and_values[:, 0], keys_and_values[:, 1], attn_mask=allowed
-        )
+        keys, values = keys_and_values.unbind(1)
+        mixed = F.scaled_dot_product_attention(queries, keys, values, attn_mask=allowed)
         return self.output(mixed.transpose(1, 2).flatten(2))
 
 

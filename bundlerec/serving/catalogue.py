@@ -7,28 +7,27 @@ import numpy as np
 
 from bundlerec.data.csr import Csr
 from bundlerec.data.relations import Relations
-from bundlerec.data.shop import MAX_BUNDLE_SIZE
+from bundlerec.data.shop import check_bundle_size
 from bundlerec.data.vocabulary import Ids, Vocabulary, id_list
 from bundlerec.errors import UserError
 
 log = logging.getLogger(__name__)
 
 
-def rows_of(vocabulary: Vocabulary, setting: str, ids: Ids) -> np.ndarray:
-    """Every id must be known."""
+def rows_of(vocabulary: Vocabulary, setting: str, ids: Ids, lenient: bool = False) -> np.ndarray:
+    """An unknown id is an error, or if `lenient` a warning and the row -1."""
     names = id_list(ids)
     rows = vocabulary.rows_of(names)
     if len(unknown := np.flatnonzero(rows < 0)):
-        raise UserError(f"{setting}= names an unknown id: {names[unknown[0]]!r}")
+        if not lenient:
+            raise UserError(f"{setting}= names an unknown id: {names[unknown[0]]!r}")
+        log.warning("%d ids of %s= are unknown, such as %r", len(unknown), setting, names[unknown[0]])
     return rows
 
 
 def known_rows(vocabulary: Vocabulary, setting: str, ids: Ids) -> np.ndarray:
     """A shop's lists run ahead of its model, so unknown ids are reported and passed over."""
-    names = id_list(ids)
-    rows = vocabulary.rows_of(names)
-    if len(unknown := np.flatnonzero(rows < 0)):
-        log.warning("%d ids of %s= are unknown, such as %r", len(unknown), setting, names[unknown[0]])
+    rows = rows_of(vocabulary, setting, ids, lenient=True)
     return rows[rows >= 0]
 
 
@@ -47,8 +46,7 @@ class Offer:
     def _contents(self, name: str) -> Csr:
         if self.bundles.rows_of([name])[0] >= 0:
             raise UserError(f"new_bundles= names {name!r}, which is a bundle already")
-        if (size := len(self._new[name])) > MAX_BUNDLE_SIZE:
-            raise UserError(f"the new bundle {name!r} has {size:,} items; the limit is {MAX_BUNDLE_SIZE:,}")
+        check_bundle_size(f"the new bundle {name!r}", len(self._new[name]))
         if not len(rows := known_rows(self._items, "new_bundles", self._new[name])):
             raise UserError(
                 f"the new bundle {name!r} has no item that the model knows, so it cannot be scored"

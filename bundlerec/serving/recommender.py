@@ -1,6 +1,5 @@
 """A loaded model, and what can be asked of it."""
 
-import logging
 import os
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -30,8 +29,6 @@ from bundlerec.serving.output import TEXT, titled
 from bundlerec.serving.saved_model import SavedModel
 from bundlerec.serving.sharing import deliver_together
 from bundlerec.settings import Settings
-
-log = logging.getLogger(__name__)
 
 PathName = str | os.PathLike[str]
 History = Literal["all", "train"]
@@ -82,7 +79,9 @@ class Recommender:
         repeats, world = self._repeats(repeats), self._world
         results = {
             "model": self.config.name,
-            **assess(self._model.scorer, self.shop, world, repeats, test_users),
+            **assess(
+                self._model.scorer, self.shop, world, repeats, test_users, least_users=self._model.least_users
+            ),
         }
         if isinstance(self.scorer, Mixture) and not results["objection"]:
             valid, test = (task_of(self.shop, split, repeats, test_users) for split in HELD_OUT)
@@ -244,7 +243,5 @@ class Recommender:
         if users is None:
             return ids["user"].ids, lambda part: Query.for_users(part, relations)
         names = id_list(users)
-        rows = ids["user"].rows_of(names)
-        if len(unknown := np.flatnonzero(rows < 0)):
-            log.warning("%d of the users are unknown, such as %r", len(unknown), names[unknown[0]])
+        rows = rows_of(ids["user"], "users", names, lenient=True)
         return pa.array(names, TEXT), lambda part: Query.for_users(rows[part], relations)

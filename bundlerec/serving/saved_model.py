@@ -14,6 +14,7 @@ from torch import Tensor
 from bundlerec.data.relations import Relations
 from bundlerec.data.shop import Shop
 from bundlerec.errors import UserError
+from bundlerec.evaluation.task import MIN_RETURNING_USERS
 from bundlerec.models import model_class, model_config
 from bundlerec.models.base import ModelConfig
 from bundlerec.models.scoring import Scorer
@@ -41,6 +42,7 @@ class SavedModel:
     shop: Shop
     device: torch.device
     repeats: bool = False  # whether it was chosen for offering bundles that a user has
+    least_users: int = MIN_RETURNING_USERS  # the run's `min_valid_users`
 
     @cached_property
     def _placed(self) -> dict[str, Tensor]:
@@ -63,7 +65,11 @@ class SavedModel:
                 if tensor in files:
                     files[tensor].rename(draft / f"{name}{ROWS_SUFFIX}")
             self.shop.save(draft)
-            about = {"config": self.config.model_dump(), "repeats": self.repeats}
+            about = {
+                "config": self.config.model_dump(),
+                "repeats": self.repeats,
+                "least_users": self.least_users,
+            }
             write_manifest(draft, "model", about | {"fingerprint": self.shop.fingerprint()})
             if folder.exists():  # from a job that was killed just before it finished
                 shutil.rmtree(folder)
@@ -75,4 +81,5 @@ class SavedModel:
         for name in manifest["files"]:
             if name.endswith(ROWS_SUFFIX):
                 tensors[name.removesuffix(ROWS_SUFFIX)] = load_file(folder / name)[ROWS]
-        return cls(model_config(manifest["config"]), tensors, Shop.load(folder), device, manifest["repeats"])
+        judged = manifest["repeats"], manifest.get("least_users", MIN_RETURNING_USERS)
+        return cls(model_config(manifest["config"]), tensors, Shop.load(folder), device, *judged)

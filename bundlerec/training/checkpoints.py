@@ -3,12 +3,13 @@
 import logging
 import shutil
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
+from torch import Tensor
 
 from bundlerec.data.stream import share_of
 from bundlerec.errors import DivergedError, NewerFormatError, UserError
@@ -27,6 +28,16 @@ from bundlerec.training.learner import Piece
 log = logging.getLogger(__name__)
 
 KEPT = 2
+
+
+def stored_parts(
+    folder: Path, manifest: dict[str, Any], pieces: Mapping[str, Piece]
+) -> Iterator[tuple[Piece, Tensor, int]]:
+    """For the pieces, by their stored names: each rank's part, memory-mapped, and its first row."""
+    for file_name, entry in manifest["files"].items():
+        with safe_open(folder / file_name, framework="pt") as file:
+            for name in pieces.keys() & entry["first_rows"].keys():
+                yield pieces[name], file.get_tensor(name), entry["first_rows"][name]
 
 
 class Checkpoints:
@@ -119,17 +130,12 @@ class Checkpoints:
         if (newest := self.newest()) is None:
             return None
         folder, manifest = newest
-        for name, entry in manifest["files"].items():
-            with safe_open(folder / name, framework="pt") as file:
-                for piece in pieces:
-                    if (first := entry["first_rows"].get(piece.name)) is None:
-                        continue
-                    stored = file.get_tensor(piece.name)  # mapped: only the rows copied are read
-                    if piece.rows is None:
-                        piece.tensor.copy_(stored)
-                        continue
-                    start, stop = max(first, piece.rows.start), min(first + len(stored), piece.rows.stop)
-                    if start < stop:
-                        rows = slice(start - piece.rows.start, stop - piece.rows.start)
-                        piece.tensor[rows] = stored[start - first : stop - first]
+        for piece, stored, first in stored_parts(folder, manifest, {piece.name: piece for piece in pieces}):
+            if piece.rows is None:
+                piece.tensor.copy_(stored)
+                continue
+            start, stop = max(first, piece.rows.start), min(first + len(stored), piece.rows.stop)
+            if start < stop:
+                rows = slice(start - piece.rows.start, stop - piece.rows.start)
+                piece.tensor[rows] = stored[start - first : stop - first]
         return manifest["progress"]

@@ -20,13 +20,13 @@ from bundlerec.parallel.world import World, join_world
 from bundlerec.serving.recommender import Recommender
 from bundlerec.serving.report import write_report
 from bundlerec.serving.saved_model import MODEL_FOLDER, SavedModel
-from bundlerec.storage import read_json, write_json
+from bundlerec.storage import METRICS_FILE, read_json, write_json
 from bundlerec.training.allocator import reusing_memory
 from bundlerec.training.config import TrainConfig, as_override, compose_config
 from bundlerec.training.learner import Learner
 from bundlerec.training.loop import Loop, Progress, Recipe
 from bundlerec.training.monitoring import Curves, peak_memory
-from bundlerec.training.run_folder import METRICS_FILE, REPORT_FILE, claim
+from bundlerec.training.run_folder import REPORT_FILE, claim
 from bundlerec.training.stopping import StopSignal
 
 log = logging.getLogger(__name__)
@@ -128,7 +128,7 @@ def _train(
             _run(loop, curves, stop)
         tensors, files = loop.export()[:2] if loop else ({}, {})
         del loop  # and with it the tables, which the test does not need
-        model = SavedModel(config.model, tensors, shop, world.device, config.repeats)
+        model = SavedModel(config.model, tensors, shop, world.device, config.repeats, config.min_valid_users)
         results: dict[str, Any] = {}
         if shop.split.by != "none":
             limits = config.test_users, config.monitor, config.min_valid_users

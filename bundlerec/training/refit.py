@@ -11,11 +11,11 @@ from bundlerec.errors import UserError
 from bundlerec.models.mixture import MIX
 from bundlerec.models.scale import kept_whole
 from bundlerec.serving.saved_model import MODEL_FOLDER, SavedModel
-from bundlerec.storage import MANIFEST, checksum, read_json
+from bundlerec.storage import MANIFEST, METRICS_FILE, checksum, read_json
 from bundlerec.training.config import PLACEMENT, as_override, compose_config
 from bundlerec.training.job import run_job
 from bundlerec.training.loop import Recipe
-from bundlerec.training.run_folder import METRICS_FILE, stored_config
+from bundlerec.training.run_folder import stored_config
 
 
 def chosen_phases(curve: list[dict[str, Any]]) -> list[str]:

@@ -14,7 +14,7 @@ from bundlerec.training.config import TrainConfig
 
 CONFIG_FILE = "config.yaml"
 CHECKPOINT_FOLDER, SCRATCH_FOLDER = "checkpoints", ".scratch"
-METRICS_FILE, REPORT_FILE = "metrics.json", "report.html"
+REPORT_FILE = "report.html"
 LOCK_FILE = ".lock"
 REMEDY = "Choose another out=, or delete that folder"
 

@@ -5,13 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors import safe_open
 
 from bundlerec.data.shop import KINDS, Shop
 from bundlerec.errors import UserError
 from bundlerec.serving.saved_model import model_folder
 from bundlerec.storage import read_manifest
-from bundlerec.training.checkpoints import Checkpoints
+from bundlerec.training.checkpoints import Checkpoints, stored_parts
 from bundlerec.training.copies import BEST
 from bundlerec.training.learner import Learner
 from bundlerec.training.run_folder import CHECKPOINT_FOLDER
@@ -52,18 +51,15 @@ def warm_start(learner: Learner, shop: Shop, run: Path) -> None:
         n for e in manifest["files"].values() for n in e["first_rows"] if n.startswith(BEST)
     }:
         raise UserError(f"{setting} has other layers than this model: give it the same model settings")
-    for file_name, entry in manifest["files"].items():
-        with safe_open(folder / file_name, framework="pt") as file:
-            for key in weights.keys() & entry["first_rows"].keys():
-                (piece_name, tensor, rows), stored = weights[key], file.get_tensor(key)
-                if stored.shape[rows is not None :] != tensor.shape[rows is not None :]:
-                    raise UserError(f"{setting} has other widths than this model: give it the same model.dim")
-                if rows is None:
-                    tensor.copy_(stored)
-                elif (kind := piece_name.split("/")[1].removesuffix("s")) in old_rows:
-                    places = old_rows[kind][rows.start : rows.stop] - entry["first_rows"][key]
-                    found = np.flatnonzero((places >= 0) & (places < len(stored)))
-                    tensor[torch.from_numpy(found)] = stored[places[found]].to(tensor.device)
+    for (piece_name, tensor, rows), stored, first in stored_parts(folder, manifest, weights):
+        if stored.shape[rows is not None :] != tensor.shape[rows is not None :]:
+            raise UserError(f"{setting} has other widths than this model: give it the same model.dim")
+        if rows is None:
+            tensor.copy_(stored)
+        elif (kind := piece_name.split("/")[1].removesuffix("s")) in old_rows:
+            places = old_rows[kind][rows.start : rows.stop] - first
+            found = np.flatnonzero((places >= 0) & (places < len(stored)))
+            tensor[torch.from_numpy(found)] = stored[places[found]].to(tensor.device)
     learner.engine.adopt()
     counts = {kind: [getattr(s.training, f"{kind}s") for s in (old, shop)] for kind in KINDS}
     fresh = {

@@ -1,0 +1,74 @@
+"""The softmax over every bundle. A group of users gets its gradients while its scores are in the cache."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bundlerec.models.layers import NEVER, widened
+from bundlerec.models.overlap import Columnwise, Shares, add_overlap
+
+
+class Question(NamedTuple):
+    """All that the loss needs and that takes no gradient. Bundles are rows, and users columns."""
+
+    barred: Columnwise
+    hidden: Columnwise
+    prior: Tensor
+    root_sizes: Tensor
+    shares: Iterator[Shares] | None
+
+
+def _cross_entropy(scores: Tensor, hidden: Tensor, counts: Tensor) -> Tensor:
+    """It leaves its gradient in `scores`."""
+    flat = scores.sub_(scores.amax(0)).view(-1)
+    wanted = flat.index_select(0, hidden)
+    totals = scores.exp_().sum(0)
+    scores.mul_(counts / totals)
+    flat.index_add_(0, hidden, torch.full_like(wanted, -1))
+    return (counts * totals.log()).sum() - wanted.sum()
+
+
+def _overlap_gradient(errors: Tensor, shares: Shares, root_sizes: Tensor) -> Tensor:
+    """For the three weights of `add_overlap`. It overwrites `errors`."""
+    by_share, flat = errors.mul_(shares.share), errors.view(-1)
+    cosine = root_sizes[:, 0].dot(widened(by_share.mv(shares.counts.clamp(min=1).rsqrt())))
+    return torch.stack([flat.sum(), flat.dot(shares.share.view(-1)), cosine])
+
+
+class _CatalogueLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, queries: Tensor, bundles: Tensor, weights: Any, question: Question) -> Tensor:
+        barred, hidden, prior, root_sizes, shares = question
+        padded = F.pad(queries, (0, 0, 0, hidden.lengths.numel() - len(queries)))
+        loss, to_queries, to_bundles = (
+            prior.new_zeros(()),
+            torch.empty_like(padded),
+            torch.zeros_like(bundles),
+        )
+        to_weights = prior.new_zeros(3)
+        for n, share in enumerate(shares or [None] * len(hidden.places)):
+            group = slice(n * hidden.size, (n + 1) * hidden.size)
+            scores = widened(bundles @ padded[group].T).add_(prior)
+            if share is not None:
+                add_overlap(scores, share, root_sizes, weights)
+            scores.view(-1).index_fill_(0, barred.places[n], NEVER)
+            loss += _cross_entropy(scores, hidden.places[n], hidden.lengths[n])
+            if any(ctx.needs_input_grad):
+                to_queries[group] = scores.T @ bundles
+                to_bundles += scores @ padded[group]
+                if share is not None:
+                    to_weights += _overlap_gradient(scores, share, root_sizes)
+        ctx.save_for_backward(to_queries[: len(queries)], to_bundles, None if weights is None else to_weights)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return *(None if part is None else part * gradient for part in ctx.saved_tensors), None
+
+
+def catalogue_loss(queries: Tensor, bundles: Tensor, weights: Tensor | None, question: Question) -> Tensor:
+    """The sum, over the hidden pairs, of the cross-entropy among the bundles not barred."""
+    return _CatalogueLoss.apply(queries, bundles, weights, question)
