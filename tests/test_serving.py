@@ -1,6 +1,8 @@
 import csv
+import gc
 import json
 import shutil
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -123,3 +125,15 @@ def test_a_failed_write_keeps_the_old_file(run, tmp_path):
     with pytest.raises(RuntimeError, match="cut short"):
         bundlerec.recommend(run, users=users(), out=tmp_path / "top.csv")
     assert [file.read_text() for file in tmp_path.iterdir()] == ["yesterday"]
+
+
+def test_a_dropped_model_is_freed_at_once(run):
+    model = bundlerec.load(run)
+    model.recommend(k=1)
+    weights = weakref.ref(model.scorer.vectors("bundle")._base)
+    gc.disable()
+    try:
+        del model
+        assert weights() is None
+    finally:
+        gc.enable()

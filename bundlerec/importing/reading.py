@@ -44,7 +44,9 @@ def _files(table: str, source: str | os.PathLike[str]) -> list[Path]:
 
 def _cleaned(cell: str, role: str, trim_ids: bool) -> str:
     value = within_limit(tidied(cell) if trim_ids else cell, role) if role in ID_ROLES else f"trim({cell})"
-    return rf"if(regexp_full_match({cell}, '[\s\pZ]*'), NULL, {value}) AS {role}_"
+    # Nearly every cell starts with a visible ASCII character, and a comparison is quicker than a pattern.
+    blank = rf"if({cell} BETWEEN '!' AND '~', false, regexp_full_match({cell}, '[\s\pZ]*'))"
+    return f"if({blank}, NULL, {value}) AS {role}_"
 
 
 def _as_text(name: str, kind: str, role: str) -> str:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping
-from functools import cache
 from typing import Any, Literal
 
 import numpy as np
@@ -53,14 +52,17 @@ class Recommender:
 
     def __init__(self, model: SavedModel, world: World) -> None:
         self._model, self._world, self.config, self.shop = model, world, model.config, model.shop
-        self._prepared = cache(self._prepare)
+        self._rankers: dict[tuple[Any, ...], Ranker] = {}
 
     def _scorer(self, ranker: RankerName, relations: Relations) -> Scorer:
         return self._model.scorer(relations) if ranker == "model" else RULES[ranker](relations)
 
-    def _prepare(self, history: History, repeats: bool | None, ranker: RankerName) -> Ranker:
-        relations = self.shop.at("now" if history == "all" else "valid", self._repeats(repeats))
-        return Ranker(self._scorer(ranker, relations), relations)
+    def _prepared(self, history: History, repeats: bool | None, ranker: RankerName) -> Ranker:
+        # A cached method would make a cycle, and keep a dropped model's weights until the next collection.
+        if (key := (history, repeats, ranker)) not in self._rankers:
+            relations = self.shop.at("now" if history == "all" else "valid", self._repeats(repeats))
+            self._rankers[key] = Ranker(self._scorer(ranker, relations), relations)
+        return self._rankers[key]
 
     def _repeats(self, repeats: bool | None) -> bool:
         return self._model.repeats if repeats is None else repeats
