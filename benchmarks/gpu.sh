@@ -6,4 +6,4 @@ source launcher/python.sh
 "$python" -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU")' || exit
 "$python" -m pytest tests/test_cuda.py
 tests=$?
-"$python" -m benchmarks.speed --only steps accuracy decoding && exit $tests
+"$python" -m benchmarks.speed --only steps accuracy decoding waits compiling && exit $tests

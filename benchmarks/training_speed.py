@@ -1,9 +1,11 @@
 """Steps beside the usual COO form and beside their floors, time to accuracy, and whole runs."""
 
 import json
+import os
 import shutil
 import tempfile
 import time
+from unittest.mock import patch
 
 import torch
 
@@ -16,6 +18,7 @@ from benchmarks.usual_bgcn import UsualBgcn
 from benchmarks.usual_crosscbr import UsualCrossCbr
 from bundlerec.data.prepare import open_dataset
 from bundlerec.evaluation.evaluator import Evaluator
+from bundlerec.models.layers import Dropout
 from bundlerec.models.scoring import VectorScorer
 from bundlerec.parallel.world import World, choose_device
 
@@ -89,6 +92,31 @@ def floors(options, targets):
             amounts = ", ".join(f"{amount / 1e9:.2f} G {name}" for name, amount in work.items())
             name = f"{model}, {shop}: {seconds * 1000:.0f} ms over a floor of {floor * 1000:.1f} ({amounts})"
             targets.check(name, seconds / floor, at_most=2)
+
+
+def compiled_seconds(data, mode):
+    """A step before and after BGCN's levels are compiled, and the time that compiling takes."""
+    dataset, world = open_dataset(data), World(choose_device("auto"))
+    learner = learner_of(dataset, world, ["model=bgcn"])
+    eager = timed(learner_steps(learner, dataset), world.device)[0]
+    Dropout.mask = torch.compiler.disable(Dropout.mask)  # or each step's offset would compile anew
+    for level in learner.model.levels.values():
+        level.compile(mode=mode)
+    began = time.perf_counter()
+    next(learner_steps(learner, dataset))
+    return eager, time.perf_counter() - began, timed(learner_steps(learner, dataset), world.device)[0]
+
+
+def compiling(options, targets):
+    """Whether torch.compile, or on a GPU its CUDA graphs, would pay. It needs a C++ compiler."""
+    for shop in ("youshu", *({"netease"} & set(options.shops))):
+        for mode in ("default", *["reduce-overhead"] * torch.cuda.is_available()):
+            with (
+                tempfile.TemporaryDirectory() as cache,
+                patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache),
+            ):
+                eager, wait, after = in_new_process(compiled_seconds, data_of(shop, options.folder), mode)
+            print(f"bgcn, {shop}, {mode}: {eager * 1e3:.1f} ms; after {wait:.0f} s, {after * 1e3:.1f} ms")
 
 
 def accuracy(options, targets):
