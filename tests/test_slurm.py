@@ -73,7 +73,9 @@ def test_the_nightly_job_publishes_or_else_keeps_yesterdays_table(slurm, tmp_pat
 
     def night(settings, state):
         embedded = "parallel.tables=local parallel.engine=plain"
-        options = [f"--export=ALL,TRAIN_SETTINGS={settings} {embedded},RECOMMEND_SETTINGS=k=2"]
+        options = [
+            f"--export=ALL,TRAIN_SETTINGS={settings} {embedded},RECOMMEND_SETTINGS=k=2,WARM_START=true"
+        ]
         slurm.wait_for(
             job := slurm.submit("nightly.sbatch", tmp_path / "work", table, *tables, options=options), state
         )
@@ -85,5 +87,6 @@ def test_the_nightly_job_publishes_or_else_keeps_yesterdays_table(slurm, tmp_pat
     assert [line.split(b",")[:3] for line in published.splitlines()] == [
         line.split(b",")[:3] for line in (tmp_path / "expected.csv").read_bytes().splitlines()
     ]
-    assert "beats it on validation" in night("model=mfbpr model.lr=1e-9 epochs=1", "FAILED")
+    second = night("model=pooled model.lr=100 model.dense_lr=0.05 epochs=1", "FAILED")
+    assert f"warm start from {latest}" in second and "beats it on validation" in second
     assert (table.read_bytes(), (tmp_path / "work/latest").resolve()) == (published, latest)
