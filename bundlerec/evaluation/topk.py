@@ -51,10 +51,10 @@ def _sort_keys(scores: Tensor, tie_breaks: Tensor) -> Tensor:
     )
 
 
-def _settled(scores: Tensor, k: int, cut: Tensor, tie_breaks: Tensor, bits: int) -> Tensor:
+def _settled(scores: Tensor, k: int, cut: Tensor, tie_breaks: Tensor, bundles: int) -> Tensor:
     """The best `k` of rows in which several scores equal the `cut`. It overwrites its arguments."""
-    keys = tie_breaks.bitwise_and_((1 << bits) - 1)
-    return top(keys.add_(scores.sub_(cut).sign_().int(), alpha=1 << bits), k)[1]
+    span = 1 << (bundles - 1).bit_length()
+    return top(tie_breaks.bitwise_and_(span - 1).add_(scores.sub_(cut).sign_().int(), alpha=span), k)[1]
 
 
 class Ranker:
@@ -115,9 +115,7 @@ class Ranker:
             start = torch.from_numpy(starts).to(scores.device)[:, None]
             if len(crossing := ties[:, k - 1 :].any(1).nonzero()[:, 0]):
                 tied, cut = scores.index_select(0, crossing), best[crossing, -1:]
-                columns[crossing] = _settled(
-                    tied, k + 1, cut, shuffle - start[crossing], (bundles - 1).bit_length()
-                )
+                columns[crossing] = _settled(tied, k + 1, cut, shuffle - start[crossing], bundles)
             keys = _sort_keys(scores.gather(1, columns), shuffle[columns] - start)
             columns = columns.gather(1, keys.argsort(descending=True))
         best = best[:, :k]

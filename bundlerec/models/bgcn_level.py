@@ -58,10 +58,8 @@ class Level(nn.Module):
         return unit_parts(state, mask) if self.config.unit_length else masked(state, mask)
 
     def _messages(self, depth: int, block: Block, states: list[State], step: Step | None) -> list[Tensor]:
-        senders, weight = (
-            [torch.cat(s, 1) if len(s) > 1 else s[0] for s, _ in states],
-            self.layers[depth].weight,
-        )
+        senders = [torch.cat(columns, 1) if len(columns) > 1 else columns[0] for columns, _ in states]
+        weight = self.layers[depth].weight
         sizes = [len(x) for x in senders]
         if (mask := self.node_dropout.mask(weight, (sum(sizes), 1), step, f"{self.name} nodes")) is not None:
             senders = list(map(torch.mul, senders, mask.split(sizes)))
@@ -79,7 +77,7 @@ class Level(nn.Module):
         wanted: Tensor | None = None,
     ) -> list[Columns]:
         """The vectors of the last block's users, or of those `wanted`, and of its other targets."""
-        kinds = [[State([users])], [State([others])]]  # after 0, 1, ... layers
+        kinds = [[State([users])], [State([others])]]  # for each kind, its states after 0, 1, ... layers
         for depth, block in enumerate(blocks or [self.whole] * len(self.layers)):
             inputs = [State(masked(*states[-1])) for states in kinds]
             width = users.shape[1] * (depth + 2 if self.config.carry else 1)
@@ -95,9 +93,8 @@ class Level(nn.Module):
         total, weight = product(self.graph.direct(nodes), x), self.layers[depth].weight
         if self.graph.links and between is not None:
             total += product(self.graph.links[0].rows(nodes), between)
-        return torch.cat(self._state(depth, F.linear(total.to(weight), weight), [x[nodes].to(weight)]), 1).to(
-            x
-        )
+        state = self._state(depth, F.linear(total.to(weight), weight), [x[nodes].to(weight)])
+        return torch.cat(state, 1).to(x)
 
     def exactly(self, store: Store, table: str) -> Callable[[np.ndarray], Tensor]:
         """What `forward` gives any nodes on the whole graph, side by side. It goes a layer at a time."""

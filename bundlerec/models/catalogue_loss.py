@@ -43,12 +43,8 @@ class _CatalogueLoss(torch.autograd.Function):
     def forward(ctx: Any, queries: Tensor, bundles: Tensor, weights: Any, question: Question) -> Tensor:
         barred, hidden, prior, root_sizes, shares = question
         padded = F.pad(queries, (0, 0, 0, hidden.lengths.numel() - len(queries)))
-        loss, to_queries, to_bundles = (
-            prior.new_zeros(()),
-            torch.empty_like(padded),
-            torch.zeros_like(bundles),
-        )
-        to_weights = prior.new_zeros(3)
+        loss, to_weights = prior.new_zeros(()), prior.new_zeros(3)
+        to_queries, to_bundles = torch.empty_like(padded), torch.zeros_like(bundles)
         for n, share in enumerate(shares or [None] * len(hidden.places)):
             group = slice(n * hidden.size, (n + 1) * hidden.size)
             scores = widened(bundles @ padded[group].T).add_(prior)

@@ -102,10 +102,8 @@ class Decoder:
                 _keep(results, chosen, ending)
                 scores = scores.masked_fill(ending, -torch.inf)
             if wishes.sample:
-                gumbel = -(
-                    -self._chances(row_keys[:, None], length, torch.arange(width, device=device)).log()
-                ).log()
-                best = best / wishes.temperature + gumbel
+                chances = self._chances(row_keys[:, None], length, torch.arange(width, device=device))
+                best = best / wishes.temperature - (-chances.log()).log()  # Gumbel noise
             elif beam:
                 best = best - log_total.nan_to_num(neginf=0)[:, None]
 
