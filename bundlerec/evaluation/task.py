@@ -25,18 +25,12 @@ class Task(NamedTuple):
         return np.any([pairs.lengths > 0 for pairs in known], 0)
 
 
-def _answers(shop: Shop, split: Any, repeats: bool) -> Csr:
-    """What may not be offered cannot be asked for."""
-    relations, answers = shop.at(split, repeats), shop.held_out[split]
-    if relations.bars != "twins":
-        return answers
-    asking = np.where(answers.lengths > 0, np.arange(relations.users), -1)
-    return answers.keep(~answers.within(relations.barred(relations.bundles_of(asking))))
-
-
 def task_of(shop: Shop, split: Any, repeats: bool = False, users: int | None = None) -> Task:
     """`users` limits it to a fixed sample, in which a smaller one is contained."""
-    relations, answers = shop.at(split, repeats), _answers(shop, split, repeats)
+    relations, answers = shop.at(split, repeats), shop.held_out[split]
+    if relations.bars == "twins":  # what may not be offered cannot be asked for
+        asking = np.where(answers.lengths > 0, np.arange(relations.users), -1)
+        answers = answers.keep(~answers.within(relations.barred(relations.bundles_of(asking))))
     everyone = np.flatnonzero(answers.lengths)
     if users is not None and len(everyone) > users:
         chosen = np.zeros(len(answers), bool)

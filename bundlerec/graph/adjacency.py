@@ -35,7 +35,8 @@ class LightGraph(nn.Module):
 
     def __init__(self, relation: Csr) -> None:
         super().__init__()
-        edges = row_normalised(relation, 0.5) @ sp.diags_array(reciprocal(relation.transposed().lengths, 0.5))
+        degrees = np.bincount(relation.indices, minlength=relation.columns)
+        edges = row_normalised(relation, 0.5) @ sp.diags_array(reciprocal(degrees, 0.5))
         self.to_users, self.to_others = SparseOperator(edges.sorted_indices()), SparseOperator(edges.T)
         self.edges = 2 * relation.pairs
 

@@ -42,7 +42,7 @@ class Decoder:
         self._marks = torch.from_numpy(marks.astype(np.int64)).to(self.items.device)
 
     def _next_logits(
-        self, chosen: Tensor, memory: Memory, caches: list[Cache] | None, out: Tensor | None = None
+        self, chosen: Tensor, memory: Memory, caches: list[Cache] | None, out: Tensor
     ) -> tuple[Tensor, Tensor]:
         """For each row, the logit of every item, generated or copied, and that of the end token."""
         query, pointers, stop = (
