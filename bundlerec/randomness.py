@@ -1,17 +1,21 @@
 """Random numbers as a function of keys (seed, step, entity), so no rank or restart can change them."""
 
+import threading
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import reduce
 from itertools import takewhile
 from operator import rshift
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 Key = int | str | np.ndarray
 Bits = TypeVar("Bits", bound=Any)
+_TORCH_STREAM = threading.RLock()
 
 
 def _word(key: int | str) -> int:
@@ -22,6 +26,14 @@ def generator(*keys: int | str) -> np.random.Generator:
     """A stream of numbers that belongs to these keys."""
     # SeedSequence ignores trailing zeros; the count keeps (1,) apart from (1, 0).
     return np.random.default_rng([len(keys), *map(_word, keys)])
+
+
+@contextmanager
+def torch_seeded(seed: int) -> Iterator[None]:
+    """For building modules, which draw from torch's global stream. The caller's stream does not move."""
+    with _TORCH_STREAM, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 def _mixed(state: Bits, down: Callable[[Any, int], Any], word: Callable[[int], Any]) -> Bits:

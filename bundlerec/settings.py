@@ -8,6 +8,15 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from bundlerec.errors import UserError
 
 
+def plain_value(value: Any) -> Any:
+    """NumPy's and torch's numbers and arrays as Python's own, inside containers too."""
+    if isinstance(value, Mapping):
+        return {key: plain_value(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_value(part) for part in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, strict=True)
 
@@ -15,7 +24,7 @@ class Settings(BaseModel):
     def checked(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
         """Validate `values`, and name the first bad setting as the user would type it."""
         try:
-            return cls.model_validate(dict(values))
+            return cls.model_validate(plain_value(values))
         except ValidationError as error:
             problem = error.errors()[0]
             name = prefix + ".".join(map(str, problem["loc"]))

@@ -4,12 +4,14 @@ import hashlib
 import json
 import os
 import shutil
-import uuid
+import stat
+import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from filelock import FileLock
 from safetensors import SafetensorError
 
 from bundlerec.errors import NewerFormatError, UserError
@@ -17,7 +19,9 @@ from bundlerec.errors import NewerFormatError, UserError
 if TYPE_CHECKING:
     from torch import Tensor
 
-MANIFEST, METRICS_FILE = "manifest.json", "metrics.json"
+MANIFEST, METRICS_FILE, MODEL_FOLDER = "manifest.json", "metrics.json", "model"
+SCRATCH_LOCK = ".scratch-lock"
+SWEPT_LEVELS = 3  # a killed import may have started before the parents of its `out` existed
 ROWS = "rows"  # the one tensor of a file that several ranks wrote
 # Raising a version needs a migration: what a release has stored must open in every later one.
 FORMAT_VERSIONS = {"data set": 1, "checkpoint": 1, "model": 1}
@@ -52,21 +56,52 @@ def publish(draft: Path, target: Path) -> None:
     _sync(target.parent)
 
 
+def _remove_abandoned(folder: Path, target: Path) -> None:
+    """A scratch folder is abandoned if nobody holds its lock, which the kernel frees when a job is killed."""
+    for scratch in folder.glob(".*.partial"):
+        with suppress(OSError):  # it is in use, or is another user's
+            if not (scratch / SCRATCH_LOCK).exists():  # as 0.1.0 left them
+                if scratch.name.rsplit(".", 2)[0] == f".{target.name}" and any(scratch.iterdir()):
+                    shutil.rmtree(scratch)
+            elif len(list(scratch.iterdir())) > 1:  # else its owner may be about to take the lock
+                with FileLock(scratch / SCRATCH_LOCK, timeout=0):
+                    shutil.rmtree(scratch)
+
+
+@contextmanager
+def scratch_beside(target: Path) -> Iterator[Path]:
+    """A private folder on the file system of `target`. It also removes those that killed jobs left there."""
+    folders = [parent for parent in target.absolute().parents if parent.is_dir()]
+    for folder in folders[:SWEPT_LEVELS]:
+        _remove_abandoned(folder, target)
+    scratch = Path(tempfile.mkdtemp(".partial", f".{target.name[:40]}.", folders[0]))
+    try:
+        with FileLock(scratch / SCRATCH_LOCK):
+            yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
 @contextmanager
 def drafted(target: Path) -> Iterator[Path]:
-    """Yield a path at which to make a file or folder. It becomes `target` only if the block succeeds."""
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    """Yield a path at which to make a file or folder. It becomes `target` only if the block succeeds.
+
+    A file that it replaces hands on its mode, and its owner and group where that is allowed.
+    """
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        yield draft
-        publish(draft, target)
+        with scratch_beside(target) as scratch:
+            yield (draft := scratch / "draft")
+            if target.is_file():
+                old = target.stat()
+                for owner in ((-1, old.st_gid), (old.st_uid, -1)):
+                    with suppress(PermissionError):
+                        os.chown(draft, *owner)
+                lost_group = draft.stat().st_gid != old.st_gid
+                draft.chmod(stat.S_IMODE(old.st_mode) & ~(stat.S_IRWXG * lost_group))
+            publish(draft, target)
     except OSError as error:
         raise UserError(f"cannot write {target}: {error.strerror or error}") from error
-    finally:
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        elif draft.exists():
-            draft.unlink()
 
 
 def write_json(file: Path, content: Any) -> None:

@@ -3,7 +3,8 @@
 #
 #   sbatch --array=1-6 --gpus-per-node=1 slurm/sweep.sbatch sweep.txt runs/sweep data=youshu
 #
-# A line is words such as `model=pooled seed=1`. The arguments after RUNS go to every run.
+# A line is words such as `model=pooled seed=1`. The arguments after RUNS go to every run whose line
+# does not have their key.
 #SBATCH --job-name=bundlerec-sweep
 #SBATCH --ntasks-per-node=1
 #SBATCH --signal=B:USR1@300
@@ -18,4 +19,7 @@ if ((${#settings[@]} == 0)); then
     echo "$0: line $line of $file has no settings" >&2
     exit 2
 fi
-on_nodes train "${@:3}" "${settings[@]}" "out=$runs/$line"
+for word in "${@:3}"; do
+    [[ " ${settings[*]}" == *" ${word%%=*}="* ]] || settings+=("$word")
+done
+on_nodes train "${settings[@]}" "out=$runs/$line"

@@ -88,6 +88,10 @@ AS_SAVED = {
     "offset": as_csv(when=lambda day: f"{day + timedelta(hours=11)} +1100"),
     "seconds": as_csv(when=lambda day: int(day.replace(tzinfo=UTC).timestamp())),
     "milliseconds": as_csv(when=lambda day: int(day.replace(tzinfo=UTC).timestamp() * 1000)),
+    "short year first": spelt("%y/%m/%d %H:%M"),
+    "short year first, with dots": spelt("%y.%m.%d %H:%M"),
+    "short year last": spelt("%d/%m/%y %H:%M"),
+    "whole floats": as_csv([[o, c, s, "1.0", d] for o, c, s, _, d in LINES]),
     "serial days": as_csv(when=lambda day: (day - datetime(1899, 12, 30)) / timedelta(days=1)),
 }
 
@@ -136,7 +140,13 @@ def with_cell(column, value, row=0):
 REFUSED = {
     "dates=dmy or dates=mdy": as_csv(when=lambda day: f"{day.day % 12 + 1}/02/2026"),
     "cannot read the time 'soon'": with_cell(4, "soon"),
-    "cannot read the time '9999": with_cell(4, "9999-12-31"),
+    "placeholder for a date": as_csv(when=lambda day: day if day.day % 2 else "9999-12-31"),
+    "the year could be first or last": as_csv(when=lambda day: f"2{day.day % 3}/01/2{day.day % 4}"),
+    "time zone IST is ambiguous": spelt("%Y-%m-%d %H:%M IST"),
+    "'when' seems to hold dates": as_csv(header=[*HEADER[:4], "when"]),
+    "'c5' seems to hold dates": as_csv(header=[*HEADER[:4], "c5"], when=lambda day: f"{day:%Y%m%d}"),
+    "'ship_date' seems to hold dates": as_csv(header=[*HEADER[:4], "ship_date"]),
+    r"SKU \('sku'\) is blank in 24 of 24": as_csv([[*row[:2], "", *row[3:]] for row in LINES]),
     "cannot read the quantity 'two'": with_cell(3, "two"),
     "a spreadsheet has rounded": with_cell(1, "9.00720E+18"),
     "differ only in spaces": with_cell(1, "007 "),

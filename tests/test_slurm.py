@@ -90,3 +90,9 @@ def test_the_nightly_job_publishes_or_else_keeps_yesterdays_table(slurm, tmp_pat
     second = night("model=pooled model.lr=100 model.dense_lr=0.05 epochs=1", "FAILED")
     assert f"warm start from {latest}" in second and "beats it on validation" in second
     assert (table.read_bytes(), (tmp_path / "work/latest").resolve()) == (published, latest)
+
+    header, *lines = (orders := tmp_path / "export/orders.csv").read_text().splitlines(keepends=True)
+    orders.write_text("".join([header, *lines[: len(lines) // 2]]))
+    cut_off = night("model=pooled epochs=3", "FAILED")  # its cuts are earlier, as when older history is added
+    assert "training without the warm start" in cut_off and "was an export cut off?" in cut_off
+    assert (table.read_bytes(), (tmp_path / "work/latest").resolve()) == (published, latest)

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import logging
 import os
 import sys
@@ -81,6 +82,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             time.sleep(DEFERENCE_SECONDS)  # torchrun ends this rank as soon as another exits
         print(f"bundlerec: {error}", file=sys.stderr)
         return 2
+    except UnicodeEncodeError as error:
+        print(f"bundlerec: this locale cannot hold {error.object!a}: set LC_ALL=C.UTF-8", file=sys.stderr)
+        return 2
     except Stopped as stop:
         logging.getLogger("bundlerec").info("bundlerec: %s", stop)
         return os.EX_TEMPFAIL
@@ -91,6 +95,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def command() -> int:
     """`main`, in a process of its own. A sixth of starting and ending would go on collecting garbage."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # cron's locale is often ASCII, and ids and titles are not
+            stream.reconfigure(
+                encoding="utf-8" if stream.encoding == "ascii" else None, errors="backslashreplace"
+            )
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
     return main()

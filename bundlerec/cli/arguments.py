@@ -6,7 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bundlerec.errors import UserError
+from bundlerec.errors import UserError, check_given_once
+
+EXCLUSIONS = ("deny", "unavailable", "exclude")  # given twice, these add up
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -29,10 +31,17 @@ def _file_text(key: str, value: str) -> str:
         raise UserError(f"cannot read {key}={value} as UTF-8 text: {error}") from None
 
 
+def _as_utf8(word: str) -> str:
+    """Under an ASCII locale Python cannot decode the arguments, and ids are stored as UTF-8."""
+    return word.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
+
+
 def _as_yaml(text: str) -> Any:
     import yaml
 
     try:
+        if isinstance(node := yaml.compose(text, yaml.BaseLoader), yaml.MappingNode):
+            check_given_once(f"{key.value}={place}" for place, (key, _) in enumerate(node.value))
         return yaml.load(text, yaml.BaseLoader)  # which leaves every value as text
     except (yaml.YAMLError, RecursionError):
         return None
@@ -45,13 +54,14 @@ def _are_ids(ids: Any) -> bool:
 def _ids(key: str, value: str) -> list[str]:
     if value.startswith("@"):
         return [line for line in _file_text(key, value).split("\n") if line.strip()]
+    value = _as_utf8(value)
     if not (value and _are_ids(ids := _as_yaml(value if value.startswith("[") else f"[{value}]"))):
         raise UserError(f"cannot read {key}={value}: write {key}=[a,b], with odd ids in quotes")
     return ids
 
 
 def _named_ids(key: str, value: str) -> dict[str, list[str]]:
-    lists = _as_yaml(_file_text(key, value) if value.startswith("@") else value)
+    lists = _as_yaml(_file_text(key, value) if value.startswith("@") else _as_utf8(value))
     if not isinstance(lists, dict) or not all(map(_are_ids, lists.values())):
         raise UserError(f"cannot read {key}={value}: write {key}='{{name: [a, b], other: [c, d]}}'")
     return lists
@@ -64,7 +74,11 @@ def _converted(convert: Callable[[str], Any], expected: str, key: str, value: st
         raise UserError(f"{key}={value}: expected {expected}") from None
 
 
-TEXT, IDS, NAMED_IDS = _text, _ids, _named_ids
+def _id(key: str, value: str) -> str:
+    return _as_utf8(_text(key, value))
+
+
+TEXT, ID, IDS, NAMED_IDS = _text, _id, _ids, _named_ids
 WHOLE = partial(_converted, int, "a whole number")
 NUMBER = partial(_converted, float, "a number")
 SWITCH = partial(_converted, lambda value: {"true": True, "false": False}[value.lower()], "true or false")
@@ -81,14 +95,18 @@ class Arguments:
 
     def split(self, **readers: Any) -> tuple[dict[str, Any], list[str]]:
         """The keys of `readers`, each read by its reader, and the other words for Hydra."""
-        values, overrides = {}, []
+        values: dict[str, Any] = {}
+        overrides = []
+        check_given_once(word for word in self._words if word.partition("=")[0] not in EXCLUSIONS)
         for word in self._words:
             key, equals, value = word.partition("=")
             if not equals or word.startswith("-"):
                 raise UserError(
                     f"cannot read {word}: settings are written key=value, with no dashes or spaces"
                 )
-            if key in readers:
+            if key in values and key in EXCLUSIONS:
+                values[key] += readers[key](key, value)
+            elif key in readers:
                 values[key] = readers[key](key, value)
             else:
                 overrides.append(word)

@@ -11,11 +11,11 @@ example:
 """
 
 import bundlerec
-from bundlerec.cli.arguments import TEXT, WHOLE, Arguments, require
+from bundlerec.cli.arguments import ID, TEXT, WHOLE, Arguments, require
 from bundlerec.cli.printing import print_arrow
 
 
 def run(arguments: Arguments) -> None:
-    settings = arguments.only(run=TEXT, user=TEXT, bundle=TEXT, k=WHOLE, out=TEXT, device=TEXT)
+    settings = arguments.only(run=TEXT, user=ID, bundle=ID, k=WHOLE, out=TEXT, device=TEXT)
     require(settings, "run", "user")
     print_arrow(bundlerec.explain(**settings))

@@ -41,6 +41,8 @@ def find_files(folder: Path) -> dict[str, Path]:
     files = {}
     for role, patterns in FILE_PATTERNS.items():
         found = _matches(folder, patterns)
+        if not found and role == "user_item":
+            continue
         if not found:
             raise UserError(f"{folder / ' or '.join(patterns)} is missing")
         if len(found) > 1:
@@ -102,6 +104,8 @@ def read_shop(files: dict[str, Path]) -> Shop:
 
     def relation(role: str, row_kind: str, column_kind: str) -> Csr:
         shape = (sizes[row_kind], sizes[column_kind])
+        if role not in files:
+            return Csr.empty(*shape)
         pairs = _read_numbers(files[role], {f"{row_kind} id": shape[0], f"{column_kind} id": shape[1]})
         return Csr.from_pairs(pairs[:, 0], pairs[:, 1], shape)
 

@@ -28,7 +28,7 @@ class Relations:
     # For scoring at a later moment; see `Shop.at`.
     recent_sales: np.ndarray | None = None  # each bundle's sales, weighted towards the latest
     since: tuple[tuple[Csr, Csr], ...] = ()  # bundles and items that users have had since training
-    offered: np.ndarray | None = None  # which bundles were known to exist by then, if not all
+    offered: np.ndarray | None = None  # which bundles are on sale by then, if not all
     bars: Literal["nothing", "owned", "twins"] = "owned"
     _made: dict[Any, Any] = field(default_factory=dict, repr=False, compare=False)
 

@@ -40,6 +40,8 @@ class Split(Settings):
     valid_from: str | None = None
     test_from: str | None = None
     catalogue: bool = True  # if not, a bundle is known only from its sales
+    shared_skus: bool = False  # whether an item and a bundle with one id are one product
+    last_sale: str | None = None
     known: list[int] | None = None  # how many of the first users, bundles and items occur in training
     rows: dict[str, int] = {}  # noqa: RUF012  # what became of the rows imported
 
@@ -52,6 +54,15 @@ class Shop:
     split: Split = field(default_factory=Split)
     held_items: dict[str, Csr] = field(default_factory=dict)  # user-item pairs that go with `held_out`
     recent_sales: dict[str, np.ndarray] = field(default_factory=dict)  # by moment, given timestamps
+    latest_contents: Csr | None = None  # with no catalogue, the items of each bundle's latest sale
+    marked_withdrawn: np.ndarray | None = None  # the bundles that the catalogue lists as no longer sold
+
+    @cached_property
+    def withdrawn(self) -> np.ndarray:
+        """For each bundle, whether it is only history: an imported catalogue lacks it, or marks it so."""
+        withdrawn = (self.relations.bundle_item.lengths == 0) & bool(self.split.rows)
+        withdrawn[[] if self.marked_withdrawn is None else self.marked_withdrawn] = True
+        return withdrawn
 
     @cached_property
     def training(self) -> Relations:
@@ -69,6 +80,8 @@ class Shop:
             offered = ~self.relations.never_bought
             for split in passed:
                 offered[self.held_out[split].indices] = True
+        if self.withdrawn.any():
+            offered = ~self.withdrawn if offered is None else offered & ~self.withdrawn
         return replace(
             self.relations,
             offered=offered,
@@ -83,14 +96,18 @@ class Shop:
             Relations.build(now.bundles_of(everyone), now.items_of(everyone), now.bundle_item),
             {split: Csr.empty(now.users, now.bundles) for split in HELD_OUT},
             self.ids,
-            Split(by="none", rows=self.split.rows),
+            Split(by="none", **self.split.model_dump(include={"rows", "shared_skus", "last_sale"})),
             recent_sales={} if now.recent_sales is None else {"now": now.recent_sales},
+            latest_contents=self.latest_contents,
+            marked_withdrawn=self.marked_withdrawn,
         )
 
     def _arrays(self) -> dict[str, np.ndarray]:
         named = {name: getattr(self.relations, name) for name in NAMES} | self.held_out
         named |= {f"{split}_items": items for split, items in self.held_items.items()}
-        parts = {
+        named |= {} if self.latest_contents is None else {"latest_contents": self.latest_contents}
+        parts = {} if self.marked_withdrawn is None else {"withdrawn": self.marked_withdrawn}
+        parts |= {
             f"{name}.{part}": getattr(r, part) for name, r in named.items() for part in ("indptr", "indices")
         }
         return parts | {
@@ -139,4 +156,6 @@ class Shop:
                 if f"{split}_items.indptr" in arrays
             },
             {name.partition(".")[2]: a for name, a in arrays.items() if name.startswith("recent_sales.")},
+            relation("latest_contents", "item") if "latest_contents.indptr" in arrays else None,
+            arrays.get("withdrawn"),
         )

@@ -1,9 +1,11 @@
 """The user's own ids, and the row numbers that stand for them."""
 
+import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,16 +14,42 @@ import pyarrow.parquet as pq
 
 from bundlerec.errors import UserError
 
-Ids = Iterable[str | int] | str | int
+Ids = Iterable[str | int | float] | str | int | float
 MAX_ID_LENGTH = 256
+
+
+def _id_text(value: Any) -> str:
+    if isinstance(value, pa.Scalar):
+        value = value.as_py()
+    elif hasattr(value, "tolist"):  # a number of NumPy or torch
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        raise UserError("ids come in a flat list, and these are nested")
+    if not (isinstance(value, float) and value.is_integer()):
+        return str(value)
+    if abs(value) >= 2**53:
+        raise UserError(f"the id {value} is a float, too long to be exact: give it as text")
+    return str(int(value))
 
 
 def id_list(ids: Ids) -> list[str]:
     """As text and without repeats. A lone id is a list of one."""
-    names = list(dict.fromkeys(map(str, [ids] if isinstance(ids, str | int | np.integer) else ids)))
+    values: Any = ids.tolist() if hasattr(ids, "tolist") else ids
+    lone = isinstance(values, str) or not isinstance(values, Iterable)
+    names = list(dict.fromkeys(v if type(v) is str else _id_text(v) for v in ([values] if lone else values)))
     if (longest := max(map(len, names), default=0)) > MAX_ID_LENGTH:
         raise UserError(f"an id has {longest:,} characters, and the limit is {MAX_ID_LENGTH}")
     return names
+
+
+def _tidied(name: str) -> str:
+    """Without what a list picks up on its way: padding, quotes, and the `.0` of a float."""
+    name = unicodedata.normalize("NFC", name).replace("\ufeff", "").replace("\u200b", "").strip()
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", name.rstrip(",;").strip("\"' "))
+
+
+def _loosened(name: str) -> str:
+    return _tidied(name).casefold().lstrip("0")
 
 
 class Vocabulary:
@@ -76,6 +104,26 @@ class Vocabulary:
     def rows_of(self, ids: Sequence[str]) -> np.ndarray:
         """-1 stands for an unknown id."""
         return np.array([self._rows.get(name, -1) for name in ids], np.int64)
+
+    def rows_meant(self, ids: Sequence[str]) -> np.ndarray:
+        """As `rows_of`, but an id that is not known as written is tried without padding, and as a float."""
+        rows = self.rows_of(ids)
+        for place in np.flatnonzero(rows < 0).tolist():
+            tidy = _tidied(ids[place])
+            rows[place] = self._rows.get(tidy, self._rows.get(f"{tidy}.0", -1))
+        return rows
+
+    @cached_property
+    def _rows_alike(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {}
+        for name, row in self._rows.items():
+            found.setdefault(_loosened(name), []).append(row)
+        return found
+
+    def rows_like(self, name: str) -> list[int]:
+        """The row of this id or, if there is none, of all that differ from it in case or leading zeros."""
+        (row,) = self.rows_meant([name]).tolist()
+        return [row] if row >= 0 else self._rows_alike.get(_loosened(name), [])
 
     def ids_of(self, rows: np.ndarray) -> pa.Array:
         return self.ids.take(rows)

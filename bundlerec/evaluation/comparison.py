@@ -15,8 +15,8 @@ from bundlerec.evaluation.evaluator import Evaluator, judge
 from bundlerec.evaluation.metrics import METRICS
 from bundlerec.evaluation.task import task_of
 from bundlerec.parallel.world import World, choose_device
-from bundlerec.serving.saved_model import MODEL_FOLDER, SavedModel
-from bundlerec.storage import read_manifest
+from bundlerec.serving.saved_model import SavedModel
+from bundlerec.storage import MODEL_FOLDER, read_manifest
 from bundlerec.training.run_folder import CONFIG_FILE, stored_config
 
 CONFIDENCE = 0.95

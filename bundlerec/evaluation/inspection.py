@@ -24,7 +24,7 @@ def summary(shop: Shop) -> dict[str, Any]:
     named |= {"user_item": relations.user_item, "bundle_item": relations.bundle_item}
     return {
         **{f"{kind}s": len(ids) for kind, ids in shop.ids.items()},
-        "split": shop.split.model_dump(exclude={"known", "catalogue"}),
+        "split": shop.split.model_dump(exclude={"known", "catalogue", "shared_skus"}),
         "relations": {
             name: {
                 "pairs": pairs.pairs,

@@ -25,9 +25,15 @@ class Task(NamedTuple):
         return np.any([pairs.lengths > 0 for pairs in known], 0)
 
 
+def _on_sale(shop: Shop, split: str) -> Csr:
+    """The held-out pairs, but for those of withdrawn bundles, which nothing may offer."""
+    pairs = shop.held_out[split]
+    return pairs.keep(~shop.withdrawn[pairs.indices]) if shop.withdrawn.any() else pairs
+
+
 def task_of(shop: Shop, split: Any, repeats: bool = False, users: int | None = None) -> Task:
     """`users` limits it to a fixed sample, in which a smaller one is contained."""
-    relations, answers = shop.at(split, repeats), shop.held_out[split]
+    relations, answers = shop.at(split, repeats), _on_sale(shop, split)
     if relations.bars == "twins":  # what may not be offered cannot be asked for
         asking = np.where(answers.lengths > 0, np.arange(relations.users), -1)
         answers = answers.keep(~answers.within(relations.barred(relations.bundles_of(asking))))
@@ -53,7 +59,7 @@ def support(shop: Shop, repeats: bool = False) -> dict[str, Any]:
             "users_with_history": int((asked & task.returning()).sum()),
             "bundles": int(wanted.sum()),
             "bundles_seen": int((wanted & ~shop.relations.never_bought).sum()),
-            "repeats_left_out": shop.held_out[split].pairs - task.answers.pairs,
+            "repeats_left_out": _on_sale(shop, split).pairs - task.answers.pairs,
         }
     return facts
 

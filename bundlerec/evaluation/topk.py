@@ -61,7 +61,7 @@ class Ranker:
     """Ranks the whole catalogue, less the bundles that a user has.
 
     Equal scores are ordered by a fixed shuffle of the bundles that each user starts at their own place, so
-    neither low ids nor any one bundle gains from a tie.
+    neither low ids nor any one bundle gains from a tie. A scorer's own `tie_breaks` come before that.
     """
 
     def __init__(self, scorer: Scorer, relations: Relations, allowed: np.ndarray | None = None) -> None:
@@ -69,6 +69,9 @@ class Ranker:
         self._barred = torch.from_numpy(~np.logical_and.reduce(masks)) if masks else None
         self.scorer, self.relations, self._popularity = scorer, relations, PopularityScorer(relations)
         self._shuffle = torch.from_numpy(generator("ties").permutation(relations.bundles).astype(np.int32))
+        if scorer.tie_breaks is not None:
+            order = self._shuffle.argsort()
+            self._shuffle = order[scorer.tie_breaks[order].argsort(stable=True)].argsort().int()
 
     @cached_property
     def _by_sales(self) -> np.ndarray:
@@ -111,7 +114,7 @@ class Ranker:
         if not (best[:, 0] < torch.inf).all():  # topk puts NaN first
             raise DivergedError("the model's scores are not finite")
         if (ties := (best[:, 1:] == best[:, :-1]) & (best[:, 1:] > -torch.inf)).any():
-            starts = (hashed("ties", users) % bundles).astype(np.int32)
+            starts = (hashed("ties", users) % bundles).astype(np.int32) * (self.scorer.tie_breaks is None)
             start = torch.from_numpy(starts).to(scores.device)[:, None]
             if len(crossing := ties[:, k - 1 :].any(1).nonzero()[:, 0]):
                 tied, cut = scores.index_select(0, crossing), best[crossing, -1:]

@@ -1,98 +1,175 @@
-"""Finding the columns of a table by their usual names."""
+"""Which column of a file fills which role: the user's choice first, and then the best fit by name."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 
 from bundlerec.errors import UserError
+from bundlerec.importing import names
+from bundlerec.importing.names import FITS, Fit, Name, parse
+from bundlerec.importing.request import FORMS, NO_COLUMN, SALES_TABLES, ImportRequest
+from bundlerec.importing.times import looks_like_clock, looks_like_date
 
-# For each role, its names in falling order of trust, as `plain` spells them.
-USUAL_NAMES = {
-    "user": (
-        "userid customerid clientid buyerid shopperid memberid customerno customernumber",
-        "user customer client buyer shopper member accountid visitorid",
-        "email customeremail useremail",
-    ),
-    "bundle": ("bundleid bundlesku kitid kitsku setid parentsku parentid", "bundle kit set parent"),
-    "item": (
-        "sku itemsku productsku lineitemsku variantsku componentsku childsku",
-        "itemid productid articleid componentid stockcode itemcode productcode asin",
-        "item product article component",
-    ),
-    "order": (
-        "orderid orderno ordernumber invoiceid invoiceno invoicenumber transactionid basketid",
-        "order invoice transaction basket receipt",
-    ),
-    "time": (
-        "timestamp datetime ordertime ordertimestamp orderedat purchasedat purchasetime eventtime",
-        "orderdate purchasedate invoicedate transactiondate saledate createdat",
-        "date",
-        "time ts",
-    ),
-    "quantity": ("quantity qty lineitemquantity", "units"),
-    "parent": ("parentsku bundlesku kitsku", "parentid bundleid kitid", "parent bundle kit"),
-    "title": (
-        "title titles itemtitle producttitle itemname productname lineitemname bundletitle bundlename",
-        "name description",
-    ),
-}
-
-
-class Form(NamedTuple):
-    """The columns that one kind of table must have, and those that it may."""
-
-    required: tuple[str, ...]
-    optional: tuple[str, ...] = ()
-    more_names: Mapping[str, str] = {}  # trusted least
-
-
-EVENT = ("order", "time", "quantity")
-FORMS = {
-    "orders": Form(("user", "item"), (*EVENT, "parent", "title"), {"order": "name"}),
-    "user_bundle": Form(("user", "bundle"), EVENT, {"bundle": "sku"}),
-    "user_item": Form(("user", "item"), EVENT),
-    "bundle_item": Form(("bundle", "item")),
-    "items": Form(("item", "title"), (), {"item": "id"}),
-    "bundles": Form(("bundle", "title"), (), {"bundle": "id sku", "title": "intent"}),
-}
+# For each column, the cells of the first rows that are not blank.
+Sample = Sequence[Sequence[str]]
+DATE_WORDS = ("date", "dat", "datum", "day", "timestamp", "datetime")
 
 
 def plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())
+    return re.sub(r"[\W_]", "", name.casefold()) or name
 
 
-def candidates(table: str, header: Sequence[str], named: Mapping[str, str]) -> dict[str, list[int]]:
-    """For each role found, the places of the columns that fit it best. `named` are the user's choices."""
-    form, names, found = FORMS[table], [plain(name) for name in header], {}
-    chosen = set(map(plain, named.values()))
-    for role in (*form.required, *form.optional):
-        tiers = [*USUAL_NAMES[role], form.more_names.get(role, "")]
-        if (table, role) == ("orders", "title"):  # there a bare "name" is an order's or a customer's
-            tiers = tiers[:1]
-        wanted = [
-            {plain(named[role])} if role in named else set(),
-            *(set(tier.split()) - chosen for tier in tiers),
+def mostly(test: Callable[[str], object], cells: Sequence[str]) -> bool:
+    return sum(bool(test(cell)) for cell in cells) > len(cells) / 2
+
+
+@dataclass
+class Columns:
+    """The roles of one file's columns. A column fills at most one."""
+
+    table: str
+    header: Sequence[str]
+    request: ImportRequest
+    sample: Sample = ()
+    places: dict[str, list[int]] = field(default_factory=dict)  # of the columns that fit a role best
+    clock: int | None = None  # the time of day, where it stands apart from the date
+    used: set[str] = field(default_factory=set)  # the settings that named one of these columns
+    absent: set[str] = field(default_factory=set)  # the roles that the user has said none for
+
+    def __post_init__(self) -> None:
+        self._names = [parse(text) for text in self.header]
+        self._take_named()
+        if self.table == "bundle_item":
+            self._find_catalogue()
+        for role in FORMS[self.table].roles:
+            if role == "time":
+                self._find_time()
+            else:
+                self._find(role, FITS[role])
+        self._find_by_context()
+
+    def free(self) -> list[int]:
+        taken = {self.clock, *(place for places in self.places.values() for place in places)}
+        return [place for place in range(len(self.header)) if place not in taken]
+
+    def cells(self, place: int) -> Sequence[str]:
+        return self.sample[place] if self.sample else ()
+
+    def _take_named(self) -> None:
+        for role, setting in self.request.named_columns(self.table).items():
+            wanted = self.request.columns[setting]
+            found = [p for p, text in enumerate(self.header) if text.strip() == wanted] or [
+                p for p, text in enumerate(self.header) if plain(text) == plain(wanted)
+            ]
+            if wanted.casefold() == NO_COLUMN:
+                self.absent.add(role)
+            elif found:
+                self.places[role] = found
+            else:
+                continue
+            self.used.add(setting)
+
+    def _find(self, role: str, fit: Callable[[Name], Fit], among: Collection[int] | None = None) -> None:
+        if role in self.places or role in self.absent or role not in FORMS[self.table].roles:
+            return
+        fits = {
+            p: found for p in self.free() if (among is None or p in among) and (found := fit(self._names[p]))
+        }
+        if fits:
+            self.places[role] = [place for place, found in fits.items() if found == min(fits.values())]
+
+    def _find_catalogue(self) -> None:
+        """Beside a column of components, a plain SKU is the bundle's own."""
+        lists = any(name.head in names.LISTS and names.component(name) for name in self._names)
+        # In a table of products that lists each one's items, a `Parent` is a variant's.
+        self._find("bundle", lambda name: None if lists and name.has("parent") else names.bundle(name))
+        if "bundle" not in self.places or lists:
+            self._find("item", names.component)
+        if "item" in self.places:
+            self._find("bundle", names.item)
+        self._find("item", names.item)
+        self._find("item", names.component)
+
+    def _find_by_context(self) -> None:
+        """Names that mean a role only in this kind of table."""
+
+        def called(*texts: str) -> Callable[[Name], Fit]:
+            return lambda name: (0,) if " ".join(name.words) in texts else None
+
+        if self.table in ("user_bundle", "bundles"):
+            self._find("bundle", names.item)
+        if self.table == "orders":
+            if any(self._names[place].words == ("name",) for place in self.places.get("title", ())):
+                del self.places["title"]  # there a bare "name" is an order's or a customer's
+                self._find("title", lambda name: None if name.words == ("name",) else names.title(name))
+            numbered = [p for p in self.free() if mostly(re.compile(r"\S*\d\S*").fullmatch, self.cells(p))]
+            self._find("order", called("name"), numbered)
+        if self.table not in SALES_TABLES:
+            self._find("item" if self.table == "items" else "bundle", called("id"))
+            self._find("title", called("intent"))
+
+    def _find_time(self) -> None:
+        fitting = [place for place in self.free() if names.time(self._names[place])]
+        clocks = [place for place in fitting if mostly(looks_like_clock, self.cells(place))]
+        self._find(
+            "time", names.time, [place for place in fitting if mostly(looks_like_date, self.cells(place))]
+        )
+        if not set(self._dates()) - set(fitting):  # else `time` may be the hour of that day, as 1630
+            self._find("time", names.time, set(fitting) - set(clocks))
+        if clocks and "time" in self.places and not mostly(_has_hour, self.cells(self.places["time"][0])):
+            self.clock = clocks[0]
+
+    def _dates(self) -> list[int]:
+        """The free columns that may hold dates. A column of ids may hold any numbers."""
+        return [
+            place
+            for place in self.free()
+            if (cells := self.cells(place))
+            and (
+                (self._names[place].has(*DATE_WORDS) and mostly(re.compile(r"\d").search, cells))
+                or (
+                    mostly(looks_like_date, cells)
+                    and not (self._names[place].key and mostly(str.isdigit, cells))
+                )
+            )
         ]
-        for tier in wanted:
-            if places := [place for place, name in enumerate(names) if name in tier]:
-                found[role] = places
-                break
-    return found
+
+    def checked(self, source: str) -> dict[str, int]:
+        """The place of each role's column, if nothing is missing or in doubt."""
+        for role, setting in self.request.named_columns(self.table).items():
+            if "." in setting and setting not in self.used:
+                raise UserError(f"{setting}={self.request.columns[setting]}: {source} has no such column")
+            for other, places in self.places.items():
+                if other != role and places == self.places.get(role):
+                    raise UserError(
+                        f"in {source}, {self.header[places[0]]!r} cannot be both the {role} and the {other}. "
+                        f"Name a column for one table alone, as in {self.table}.{role}_column="
+                    )
+        for role in FORMS[self.table].required:
+            if role not in self.places:
+                seen = ", ".join(repr(name[:40]) for name in self.header[:20])
+                raise UserError(
+                    f"{source} has no {role} column; its columns are {seen or 'none'}. "
+                    f"Give it a header row, or name the column with {self.table}.{role}_column="
+                )
+        for role, places in self.places.items():
+            if len(places) > 1:
+                both = " and ".join(repr(self.header[place]) for place in places[:2])
+                raise UserError(
+                    f"{source} has two {role} columns, {both}: choose with {self.table}.{role}_column="
+                )
+        undated = "time" not in {*self.places, *self.absent}
+        if undated and self.table in SALES_TABLES and self.request.split != "random":
+            for place in self._dates():
+                raise UserError(
+                    f"in {source}, {self.header[place]!r} seems to hold dates. If they are those of "
+                    f"the sales, "
+                    f"name it with {self.table}.time_column=; if not, say {self.table}.time_column=none"
+                )
+        return {role: places[0] for role, places in self.places.items()}
 
 
-def find_columns(table: str, source: str, header: Sequence[str], named: Mapping[str, str]) -> dict[str, int]:
-    found = candidates(table, header, named)
-    for role in FORMS[table].required:
-        if role not in found:
-            seen = ", ".join(repr(name[:40]) for name in header[:20])
-            raise UserError(
-                f"{source} has no {role} column; its columns are {seen or 'none'}. "
-                f"Give it a header row, or name the column with {role}_column="
-            )
-    for role, places in found.items():
-        if len(places) > 1:
-            both = " and ".join(repr(header[place]) for place in places[:2])
-            raise UserError(
-                f"{source} has two {role} columns, {both}: choose with {role}_column=, or rename one"
-            )
-    return {role: places[0] for role, places in found.items()}
+def _has_hour(cell: str) -> bool:
+    return (":" in cell and not cell.endswith(" 00:00:00")) or (
+        cell.replace(".", "").isdigit() and len(cell) > 8
+    )

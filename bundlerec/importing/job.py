@@ -1,39 +1,27 @@
 """The `import` verb."""
 
-import codecs
 import os
-import tempfile
 from contextlib import closing
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import duckdb
-from pydantic import Field
 
 from bundlerec.data.dataset import Dataset, write_dataset
 from bundlerec.data.shop import Shop, Split
+from bundlerec.data.vocabulary import id_list
 from bundlerec.errors import UserError
 from bundlerec.evaluation.inspection import summary
 from bundlerec.evaluation.task import objection, support
-from bundlerec.importing import checks, times
-from bundlerec.importing.columns import FORMS, USUAL_NAMES
+from bundlerec.importing import catalogue, times
 from bundlerec.importing.database import Database
+from bundlerec.importing.ids import clean_ids
 from bundlerec.importing.numbering import numbered_shop
 from bundlerec.importing.purchases import gather_purchases
 from bundlerec.importing.reading import Reader
+from bundlerec.importing.request import COLUMN_SETTINGS, FORMS, NO_COLUMN, ImportRequest
 from bundlerec.importing.splitting import choose_cuts, split_at_random, split_by_time
-from bundlerec.settings import Settings
-from bundlerec.storage import MANIFEST
-
-
-class ImportRequest(Settings):
-    split: Literal["auto", "time", "random"] = "auto"
-    valid_from: str | None = None
-    test_from: str | None = None
-    seed: int = Field(0, ge=0, lt=2**32)
-    dates: Literal["dmy", "mdy"] | None = None
-    encoding: str = "utf-8"
-    trim: bool | None = None
+from bundlerec.storage import MANIFEST, scratch_beside
 
 
 def _check_sources(tables: dict[str, Any]) -> None:
@@ -61,26 +49,22 @@ def _split(database: Database, request: ImportRequest) -> Split:
     return Split(by="time", valid_from=times.as_text(valid_from), test_from=times.as_text(test_from))
 
 
-def _read_shop(
-    database: Database, tables: dict[str, Any], named: dict[str, str], request: ImportRequest
-) -> Shop:
-    reader = Reader(database, named, request.encoding, request.trim)
+def _read_shop(database: Database, tables: dict[str, Any], request: ImportRequest) -> Shop:
+    reader = Reader(database, request)
     for table in sorted(tables):  # the catalogue first, since it is small and may be refused
         reader.read(table, tables[table])
         if table == "bundle_item":
-            checks.check_sizes(database, "FROM bundle_item")
-    for role in sorted(named.keys() - reader.used):
-        raise UserError(
-            f"{role}_column={named[role]}: no table that takes a {role} has a column of that name"
-        )
+            catalogue.check_sizes(database, "FROM bundle_item")
+    for setting, name in request.columns.items():
+        if setting not in reader.used and name.casefold() != NO_COLUMN:
+            raise UserError(f"{setting}={name}: no table that takes this setting has a column of that name")
     if "bundle_item" not in tables and "parent" not in database.roles["orders"]:
         raise UserError("orders= needs a catalogue (bundle_item=) or a parent-SKU column (parent_column=)")
-    checks.check_rounded_ids(database)
-    if request.trim is None:
-        checks.check_lookalikes(database)
-    gather_purchases(database, request.dates)
+    clean_ids(database, request.trim)
+    catalogue.tidy_catalogue(database)
+    gather_purchases(database, request)
     split = _split(database, request)
-    checks.check_sold_bundles(database)
+    catalogue.check_sold_bundles(database)
     return numbered_shop(database, split)
 
 
@@ -92,30 +76,25 @@ def import_data(*, out: str | os.PathLike[str], **settings: Any) -> dict[str, An
     """Write a data set, and return its summary.
 
     The tables are `orders`, `user_bundle`, `user_item`, `bundle_item`, `items` and `bundles`: each a file, a
-    glob, or a DataFrame of pandas, Polars or Arrow. `user_column` and the like name columns. The other
-    settings are the fields of `ImportRequest`.
+    folder, a glob, or a DataFrame of pandas, Polars or Arrow. `user_column` and the like name a column, and
+    `**{"orders.user_column": ...}` does so for one table. The other settings are those of `ImportRequest`.
     """
     tables = {table: source for table in FORMS if (source := settings.pop(table, None)) is not None}
-    named = {role: str(name) for role in USUAL_NAMES if (name := settings.pop(f"{role}_column", None))}
+    columns = {key: str(name) for key in COLUMN_SETTINGS if (name := settings.pop(key, None))}
     settings |= {cut: str(settings[cut]) for cut in ("valid_from", "test_from") if settings.get(cut)}
-    request, folder = ImportRequest.checked(settings), Path(out).expanduser()
+    settings |= {key: id_list(settings[key]) for key in settings.keys() & {"sales", "guests", "fees"}}
+    request, folder = ImportRequest.checked({"columns": columns} | settings), Path(out).expanduser()
     _check_sources(tables)
-    try:
-        request = request.model_copy(update={"encoding": codecs.lookup(request.encoding).name})
-    except LookupError:
-        raise UserError(f"encoding={request.encoding} is unknown") from None
     taken = UserError(f"out={out} exists and holds something else. Choose a new folder, or delete that one")
     if folder.exists() and not (folder / MANIFEST).exists() and (folder.is_file() or any(folder.iterdir())):
         raise taken
 
-    # Beside the result, which has room for data; /tmp is often in memory.
-    beside = next(parent for parent in folder.absolute().parents if parent.is_dir())
-    with tempfile.TemporaryDirectory(".partial", f".{folder.name}.", beside) as scratch:
+    with scratch_beside(folder) as scratch:  # there is room for data there, and /tmp is often in memory
         try:
-            with closing(Database(Path(scratch))) as database:
-                shop = _read_shop(database, tables, named, request)
+            with closing(Database(scratch)) as database:
+                shop = _read_shop(database, tables, request)
         except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
-            raise UserError(f"cannot import in {beside}: {str(error).splitlines()[0]}") from error
+            raise UserError(f"cannot import in {scratch.parent}: {str(error).splitlines()[0]}") from error
     if not (folder / MANIFEST).exists():
         write_dataset(shop, folder)
     elif _content(Dataset(folder).shop) != _content(shop):

@@ -11,38 +11,20 @@ from bundlerec.data.shop import HELD_OUT, KINDS, Shop, Split
 from bundlerec.data.vocabulary import Vocabulary
 from bundlerec.errors import UserError
 from bundlerec.importing.database import Database
+from bundlerec.importing.times import as_text
+from bundlerec.importing.titles import make_bundle_titles
 
 # A sale counts half after this share of the time since the first sale.
 HALF_LIFE_SHARE = 0.1
-TITLED_ITEMS = 3
+# The first and the last are taken at these quantiles, so that no one sale can move them far.
+ENDS = [0.01, 0.99]
 FIRST_SIDES = {
     "user": "SELECT customer AS id, side FROM sided",
     "bundle": "SELECT sku AS id, side FROM sided WHERE is_bundle UNION ALL SELECT bundle, 1 FROM contents",
     "item": """SELECT sku AS id, side FROM sided WHERE NOT is_bundle
-        UNION ALL SELECT item, later::TINYINT FROM contents JOIN bundle_ids ON bundle = id""",
+        UNION ALL SELECT item, later::TINYINT FROM contents JOIN bundle_ids ON bundle = id
+        UNION ALL SELECT item, 1 FROM latest_contents""",
 }
-
-
-def _titles(database: Database) -> None:
-    """From the tables of titles, else from the order lines. A bundle with none is named by its items."""
-    sources = {"item": ["SELECT NULL::VARCHAR id, NULL::VARCHAR title, 0 trust"]}
-    sources["bundle"] = sources["item"].copy()
-    for kind, found in sources.items():
-        found += [f"SELECT {kind}_, title_, 1 FROM {kind}s"] * (f"{kind}s" in database.roles)
-        found += ["SELECT item_, title_, 2 FROM items"] * ("items" in database.roles)
-        found += ["SELECT DISTINCT item_, title_, 3 FROM orders"] * (
-            "title" in database.roles.get("orders", ())
-        )
-        if kind == "bundle":
-            found.append(
-                f"""SELECT bundle, array_to_string(min(title, {TITLED_ITEMS}), ' + ')
-                || if(count(*) > {TITLED_ITEMS}, ' + ...', ''), 4
-                FROM contents JOIN item_titles ON item = id GROUP BY 1"""
-            )
-        database.run(
-            f"""CREATE TABLE {kind}_titles AS SELECT id, min((trust, title))[2] AS title
-            FROM ({" UNION ALL ".join(found)}) WHERE title IS NOT NULL GROUP BY id"""
-        )
 
 
 def _vocabulary(database: Database, kind: str) -> Vocabulary:
@@ -58,9 +40,10 @@ def _vocabulary(database: Database, kind: str) -> Vocabulary:
 def _recent_sales(database: Database, bundles: int, last_side: int) -> np.ndarray:
     """Each bundle's sales up to that side, weighted towards the latest and scaled to their own number."""
     sales = f"FROM sided WHERE is_bundle AND side <= {last_side}"
-    first, last = database.run(f"SELECT min(moment), max(moment) {sales}").fetchall()[0]
+    first, last = database.one(f"SELECT quantile_disc(moment, {ENDS}) {sales}")
     # Whole numbers add up alike in any order.
-    weight = f"(2 ** (30 + (moment - {last}) / {max(HALF_LIFE_SHARE * (last - first), 1)}))::BIGINT"
+    half_life = max(HALF_LIFE_SHARE * (last - first), 1)
+    weight = f"(2 ** (30 + least(moment - {last}, 0) / {half_life}))::BIGINT"
     found = database.run(
         f"""SELECT row, sum(weight)::DOUBLE AS total, count(*) AS buyers FROM bundle_ids
         JOIN (SELECT sku AS id, max({weight}) AS weight {sales} GROUP BY sku, customer)
@@ -71,7 +54,7 @@ def _recent_sales(database: Database, bundles: int, last_side: int) -> np.ndarra
 
 
 def numbered_shop(database: Database, split: Split) -> Shop:
-    _titles(database)
+    make_bundle_titles(database)
     ids = {kind: _vocabulary(database, kind) for kind in KINDS}
 
     def relation(pairs: str, row_kind: str, column_kind: str) -> Csr:
@@ -100,17 +83,25 @@ def numbered_shop(database: Database, split: Split) -> Shop:
     if not known[-1]:
         raise UserError("no bundle sold in training has a known item")
     moments = [*HELD_OUT, "now"] if split.by == "time" else []
+    has_catalogue = "bundle_item" in database.roles
+    latest = database.one("SELECT max(moment) FROM purchases")
+    withdrawn = database.run("SELECT row FROM bundle_ids SEMI JOIN withdrawn USING (id) ORDER BY row")
+    marked = withdrawn.fetchnumpy()["row"]
     return Shop(
         Relations.build(bundles[0], items[0], relation("FROM contents", "bundle", "item")),
         dict(zip(HELD_OUT, bundles[1:], strict=True)),
         ids,
         split.model_copy(
             update={
-                "catalogue": "bundle_item" in database.roles,
+                "catalogue": has_catalogue,
+                "shared_skus": "orders" in database.roles,
+                "last_sale": None if latest is None else as_text(latest),
                 "known": known,
                 "rows": database.counts | {"distinct pairs kept": pairs},
             }
         ),
         dict(zip(HELD_OUT, items[1:], strict=True)),
         {moment: _recent_sales(database, len(ids["bundle"]), side) for side, moment in enumerate(moments)},
+        None if has_catalogue else relation("FROM latest_contents", "bundle", "item"),
+        marked if len(marked) else None,
     )

@@ -6,26 +6,35 @@ import gzip
 import logging
 import os
 import shutil
-import uuid
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import duckdb
 
 from bundlerec.errors import UserError
-from bundlerec.importing.checks import ID_ROLES, tidied, within_limit
-from bundlerec.importing.columns import FORMS, candidates, find_columns, plain
+from bundlerec.importing.columns import Columns
+from bundlerec.importing.continuation import fill_down
 from bundlerec.importing.database import Database, identifier, literal
+from bundlerec.importing.delimited import Header, Rows, find_header
+from bundlerec.importing.files import JSON, PARQUET, WORKBOOKS, File, files_of, sheets_of
+from bundlerec.importing.ids import ID_ROLES, tidied, within_limit
+from bundlerec.importing.request import FORMS, ImportRequest
+from bundlerec.importing.statuses import find_status_columns, is_sale
 
 log = logging.getLogger(__name__)
 
-SEPARATORS = ",;\t|"
-HEADER_WITHIN_LINES, LONGEST_HEADER = 50, 2**16
-# DuckDB lets a quote that is never closed swallow the rest of a file. It then swallows this row too.
-LAST_ROW = f"last-{uuid.uuid4().hex}"
-PARQUET, JSON_LINES = (".parquet", ".pq"), (".jsonl", ".ndjson", ".json")
+SAMPLED_ROWS, SAMPLED_CELLS = 1000, 100
+
+
+class Part(NamedTuple):
+    """One file, sheet or frame of a table."""
+
+    name: str
+    relation: str  # what to select from
+    header: Sequence[str] = ()  # of delimited text, whose columns DuckDB knows by number
 
 
 def _quoted(file: Path) -> str:
@@ -33,27 +42,25 @@ def _quoted(file: Path) -> str:
     return literal(glob.escape(str(file)))
 
 
-def _files(table: str, source: str | os.PathLike[str]) -> list[Path]:
-    path = Path(source).expanduser()
-    found = [path] if path.is_file() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    if not (files := [file.absolute() for file in found if file.is_file()]):
-        hint = f"; for its files write {table}='{path}/*.csv'" if path.is_dir() else ""
-        raise UserError(f"{table}={source} names no file{hint}")
-    return files
-
-
 def _cleaned(cell: str, role: str, trim_ids: bool) -> str:
-    value = within_limit(tidied(cell) if trim_ids else cell, role) if role in ID_ROLES else f"trim({cell})"
-    # Nearly every cell starts with a visible ASCII character, and a comparison is quicker than a pattern.
+    """Nearly every cell starts with a visible ASCII character, and a comparison is quicker than a pattern."""
     blank = rf"if({cell} BETWEEN '!' AND '~', false, regexp_full_match({cell}, '[\s\pZ]*'))"
-    return f"if({blank}, NULL, {value}) AS {role}_"
+    if role in ID_ROLES:
+        return f"if({blank}, NULL, {within_limit(tidied(cell) if trim_ids else cell, role)})"
+    return (
+        f"CASE WHEN {blank} THEN NULL WHEN {cell} < '!' OR suffix({cell}, ' ') THEN trim({cell}) "
+        f"ELSE {cell} END"
+    )
 
 
 def _as_text(name: str, kind: str, role: str) -> str:
     """A typed column, spelt as a text file would have it."""
     column = identifier(name)
     if kind.startswith("TIMESTAMP"):
-        return f"{column}::TIMESTAMP::VARCHAR"
+        zone = " || '+00'" if "ZONE" in kind else ""
+        return f"({column}::TIMESTAMP::VARCHAR{zone})"
+    if kind.endswith("]") and role == "list":
+        return f"to_json({column})::VARCHAR"
     if kind.endswith("]") or kind.startswith(("STRUCT", "MAP")):
         return f"error('the {role} column holds lists or records: give one value to a row')"
     if kind not in ("FLOAT", "DOUBLE"):
@@ -61,134 +68,169 @@ def _as_text(name: str, kind: str, role: str) -> str:
     # pandas turns whole numbers into floats when some are missing.
     exact = 2**24 if kind == "FLOAT" else 2**53
     rounded = f"error('the {role} ids are floats, too long to be exact: export them as text')"
+    inexact = rounded if role in (*ID_ROLES, "list") else f"{column}::VARCHAR"
     return (
         f"CASE WHEN isnan({column}) THEN NULL WHEN {column} <> floor({column}) OR abs({column}) >= {exact} "
-        f"THEN {rounded if role in ID_ROLES else f'{column}::VARCHAR'} ELSE {column}::BIGINT::VARCHAR END"
+        f"THEN {inexact} ELSE {column}::BIGINT::VARCHAR END"
     )
 
 
-@dataclass
 class Reader:
-    database: Database
-    named: Mapping[str, str]  # the columns that the user chose, by role
-    encoding: str
-    trim: bool | None
-    used: set[str] = field(default_factory=set)  # the roles whose chosen column was found
+    def __init__(self, database: Database, request: ImportRequest) -> None:
+        self._database, self._request, self._copy = database, request, database.folder / "text"
+        self.used: set[str] = set()  # the settings that named a column which was found
 
     def read(self, table: str, source: Any) -> None:
-        """Make the table from a file, a glob or a DataFrame."""
-        roles = (*FORMS[table].required, *FORMS[table].optional)
-        self.database.run(f"CREATE TABLE {table} ({', '.join(f'{role}_ VARCHAR' for role in roles)})")
-        parts = _files(table, source) if isinstance(source, str | os.PathLike) else [source]
-        layouts = []
-        for part in parts:
-            name = str(part) if isinstance(part, Path) else f"{table}="
-            try:
-                layouts.append(self._insert(table, name, part))
-            except UnicodeError:
-                raise self._wrong_encoding(name) from None
-            except (duckdb.Error, csv.Error, EOFError, gzip.BadGzipFile) as error:
-                if "unicode" in str(error).lower():
-                    raise self._wrong_encoding(name) from None
-                cause = " ".join(str(error).partition("Possible ")[0].partition("LINE ")[0].split())
-                cause = cause.replace(str(self.database.folder / "text"), name)
-                raise UserError(f"cannot read {name}: {cause[:400]}") from error
-            if differing := layouts[-1].keys() ^ layouts[0].keys():
-                raise UserError(f"of {parts[0]} and {name}, only one has a {min(differing)} column")
-        log.info("%s: %s", table, ", ".join(f"{role} is {name!r}" for role, name in layouts[0].items()))
-        self.database.roles[table] = set(layouts[0])
-
-    def _wrong_encoding(self, name: str) -> UserError:
-        return UserError(
-            f"{name} is not {self.encoding} text: save it as CSV UTF-8, or name its encoding, "
-            "such as encoding=cp1252 or encoding=utf-16"
+        """Make the table from a file, a folder, a glob or a DataFrame. Its rows keep their order."""
+        database, columns = self._database, "".join(f"{role}_ VARCHAR, " for role in FORMS[table].roles)
+        database.run(f"CREATE TABLE {table} ({columns}part INT); SET preserve_insertion_order = true")
+        layouts: dict[str, dict[str, str]] = {}
+        for file in files_of(table, source) if isinstance(source, str | os.PathLike) else [None]:
+            with self._explained(str(file.path) if file else f"{table}="):
+                for part in self._parts(table, file, source):
+                    layouts[part.name] = self._insert(
+                        table, part, file.partition if file else {}, len(layouts)
+                    )
+        (first, layout), *others = layouts.items()
+        for name, other in others:
+            if differing := layout.keys() ^ other.keys():
+                raise UserError(f"of {first} and {name}, only one has a {min(differing)} column")
+        database.run("SET preserve_insertion_order = false")
+        self._copy.unlink(missing_ok=True)
+        database.roles[table], database.parts[table] = layout, len(layouts)
+        statuses = [f"status is {status.name!r}" for status in database.statuses[table].values()]
+        log.info(
+            "%s: %s", table, ", ".join([*(f"{role} is {name!r}" for role, name in layout.items()), *statuses])
         )
 
-    def _relation(self, table: str, part: Any) -> tuple[str, list[str]]:
-        """What to select from, and its header if it is a CSV file."""
-        if not isinstance(part, Path):
-            self.database.connection.register("frame", part)
-            return "frame", []
-        suffix = Path(part.name.lower().removesuffix(".gz")).suffix
-        if suffix in (".xlsx", ".xls", ".ods", ".zip"):
-            raise UserError(f"{part} is a workbook or an archive: save the table as CSV UTF-8")
-        if suffix in PARQUET:
-            return f"read_parquet({_quoted(part)})", []
-        return (self._json_relation(part), []) if suffix in JSON_LINES else self._csv_relation(table, part)
+    @contextmanager
+    def _explained(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (UnicodeError, duckdb.Error, csv.Error, EOFError, gzip.BadGzipFile, zlib.error) as error:
+            if isinstance(error, UnicodeError) or "unicode" in str(error).lower():
+                raise UserError(
+                    f"{name} is not {self._request.encoding} text: save it as CSV UTF-8, or name its "
+                    "encoding, such as encoding=cp1252 or encoding=utf-16"
+                ) from None
+            cause = " ".join(str(error).partition("Possible ")[0].partition("LINE ")[0].split())
+            raise UserError(f"cannot read {name}: {cause.replace(str(self._copy), name)[:400]}") from error
 
-    def _insert(self, table: str, name: str, part: Any) -> dict[str, str]:
+    def _parts(self, table: str, file: File | None, frame: Any) -> Iterator[Part]:
+        if file is None:
+            self._database.connection.register("frame", frame)
+            yield Part(f"{table}=", "frame")
+        elif file.suffix == ".zip":
+            raise UserError(f"{file.path} is an archive: unpack it first")
+        elif file.suffix in PARQUET:
+            yield Part(str(file.path), f"read_parquet({_quoted(file.path)}, hive_partitioning=false)")
+        elif file.suffix in WORKBOOKS:
+            yield from self._sheets(table, file)
+        else:
+            opener: Any = gzip.open if file.path.suffix.lower() == ".gz" else open
+            encoding = "utf-8-sig" if self._request.encoding == "utf-8" else self._request.encoding
+            with opener(file.path, "rt", encoding=encoding) as stream:
+                if file.suffix in JSON:
+                    yield self._json(str(file.path), stream)
+                else:
+                    yield self._delimited(table, str(file.path), stream, self._header(table, file, stream))
+
+    def _header(self, table: str, file: File, stream: IO[str]) -> Header:
+        def count_roles(names: Sequence[str]) -> int:
+            found = Columns(table, [*names, *file.partition], self._request).places
+            return len(found.keys() & FORMS[table].required)
+
+        return find_header(stream, count_roles)
+
+    def _sheets(self, table: str, file: File) -> Iterator[Part]:
+        """Those that have the table's columns. A long export runs on over several."""
+        sheets = [(name, text, self._header(table, file, text)) for name, text in sheets_of(file)]
+        fitting = [sheet for sheet in sheets if sheet[2].roles == len(FORMS[table].required)] or sheets[:1]
+        alike = all(
+            header.names == fitting[0][2].names and is_sale(name) is not False for name, _, header in fitting
+        )
+        if len(fitting) != 1 and not (fitting and alike):
+            raise UserError(
+                f"{file.path} has the sheets {[name for name, *_ in fitting]}: choose one with "
+                f"{table}='{file.path.name}#SHEET'"
+            )
+        return (self._delimited(table, f"{file.path}#{name}", text, header) for name, text, header in fitting)
+
+    def _json(self, name: str, stream: IO[str]) -> Part:
+        with self._copy.open("w", encoding="utf-8") as copy:
+            shutil.copyfileobj(stream, copy, 2**20)
+        source = f"{_quoted(self._copy)}, format='auto', hive_partitioning=false"
+        keys = f"SELECT DISTINCT unnest(json_keys(json)) FROM read_json_objects({source}) ORDER BY 1"
+        columns = ", ".join(f"{literal(key)}: 'VARCHAR'" for (key,) in self._database.rows(keys))
+        if not columns:
+            raise UserError(f"{name} holds no objects")
+        return Part(name, f"read_json({source}, columns={{{columns}}})")
+
+    def _delimited(self, table: str, name: str, stream: IO[str], header: Header) -> Part:
+        found = Columns(table, header.names, self._request).places
+        rows = Rows(name, stream, header, [p for role in ID_ROLES for p in found.get(role, ())])
+        with self._copy.open("w", encoding="utf-8", newline="") as copy:
+            copy.write("\n" * header.lines)  # so that an error has the right line number
+            copy.writelines(rows)
+        columns = ", ".join(f"c{place}: 'VARCHAR'" for place in range(len(header.names)))
+        options = "header=false, auto_detect=false, hive_partitioning=false, null_padding=true"
+        dialect = f"""delim={literal(header.separator)}, quote='"', escape='"', new_line='\\n'"""
+        parallel = f"parallel={not rows.has_line_breaks}"
+        return Part(
+            name,
+            f"read_csv({_quoted(self._copy)}, columns={{{columns}}}, {dialect}, {options}, {parallel})",
+            header.names,
+        )
+
+    def _sample(self, relation: str) -> list[list[str]]:
+        rows = self._database.rows(
+            f"SELECT left(COLUMNS(*)::VARCHAR, 100) FROM {relation} LIMIT {SAMPLED_ROWS}"
+        )
+        filled = (
+            [cell.strip() for cell in cells if cell and cell.strip()] for cells in zip(*rows, strict=True)
+        )
+        return [cells[:: 1 + len(cells) // SAMPLED_CELLS] for cells in filled]
+
+    def _insert(self, table: str, part: Part, partition: dict[str, str], number: int) -> dict[str, str]:
         """Returns the name of each role's column."""
-        relation, csv_header = self._relation(table, part)
-        columns = self.database.run(f"DESCRIBE FROM {relation}").fetchall()
-        header = csv_header or [column[0] for column in columns]
-        places, names = find_columns(table, name, header, self.named), list(map(plain, header))
-        self.used |= {
-            r for r in places.keys() & self.named.keys() if names[places[r]] == plain(self.named[r])
-        }
-        cells = {role: _as_text(columns[place][0], columns[place][1], role) for role, place in places.items()}
-        if "time" in places and names[places["time"]] == "date" and "time" in names:  # as a till exports them
-            clock, kind, *_ = columns[names.index("time")]
-            cells["time"] = f"concat_ws(' ', {cells['time']}, {_as_text(clock, kind, 'time')})"
+        database = self._database
+        header = list(part.header) or [row[0] for row in database.rows(f"DESCRIBE FROM {part.relation}")]
+        partition = {name: value for name, value in partition.items() if name not in header}
+        constants = "".join(
+            f", {literal(value)} AS partition_{n}" for n, value in enumerate(partition.values())
+        )
+        relation, header = f"(SELECT *{constants} FROM {part.relation})", [*header, *partition]
+        columns = Columns(table, header, self._request, self._sample(relation))
+        places, types = columns.checked(part.name), database.rows(f"DESCRIBE FROM {relation}")
+        self.used |= columns.used
+
+        def text(place: int, role: str) -> str:
+            return _as_text(
+                types[place][0], types[place][1], "list" if (table, role) == ("bundle_item", "item") else role
+            )
+
+        cells = {role: text(place, role) for role, place in places.items() if role != "status"}
+        layout = {role: header[places[role]] for role in cells}
+        if columns.clock is not None:
+            day = f"replace({cells['time']}, ' 00:00:00', '')"
+            cells["time"] = f"concat_ws(' ', {day}, {text(columns.clock, 'time')})"
+        for place, status in find_status_columns(columns).items():
+            cells[database.status_column(table, status)] = text(place, "status")
 
         # Spaces round the names of a header are the file's layout, and not a part of its ids.
-        padded = sum(text != text.strip() for text in csv_header) >= max(1, len(header) - 1)
-        trim = padded if self.trim is None else self.trim
-        selected = ", ".join(_cleaned(cell, role, trim) for role, cell in cells.items())
-        # Files that were joined end to end repeat their header.
-        required = FORMS[table].required
-        repeated = " AND ".join(
-            f"ltrim({cells[r]}, chr(65279)) = {literal(header[places[r]])}" for r in required
+        padded = sum(name != name.strip() for name in part.header) >= max(1, len(part.header) - 1)
+        trim = padded if self._request.trim is None else self._request.trim
+        selected = "".join(f"{_cleaned(cell, role, trim)} AS {role}_, " for role, cell in cells.items())
+        wanted = _not_a_header((cells[role], layout[role]) for role in FORMS[table].required)
+        inserted = (
+            f"SELECT {selected}{number} AS part FROM {relation} WHERE {wanted if part.header else True}"
         )
-        wanted = f"({repeated}) IS NOT TRUE" if csv_header else "true"
-        self.database.run(f"INSERT INTO {table} BY NAME SELECT {selected} FROM {relation} WHERE {wanted}")
-        if csv_header and not self.database.one(f"DELETE FROM {table} WHERE {required[0]}_ = '{LAST_ROW}'"):
-            raise UserError(f"cannot read {name}: a quotation mark opens a cell and is never closed")
-        return {role: header[place] for role, place in places.items()}
-
-    def _open(self, file: Path) -> IO[str]:
-        opener: Any = gzip.open if file.suffix.lower() == ".gz" else open
-        return opener(file, "rt", encoding="utf-8-sig" if self.encoding == "utf-8" else self.encoding)
-
-    def _copied(self, rest: IO[str], before: str = "", after: str = "") -> str:
-        """A copy in plain UTF-8 with one kind of line end, by its name in SQL."""
-        with (copy := self.database.folder / "text").open("w", encoding="utf-8", newline="") as target:
-            target.write(before)
-            shutil.copyfileobj(rest, target, 2**20)
-            target.write(after)
-        return _quoted(copy)
-
-    def _json_relation(self, file: Path) -> str:
-        with self._open(file) as stream:
-            name = self._copied(stream)
-        keys = f"SELECT DISTINCT unnest(json_keys(json)) FROM read_ndjson_objects({name}) ORDER BY 1"
-        if not (
-            columns := ", ".join(f"{literal(k)}: 'VARCHAR'" for (k,) in self.database.run(keys).fetchall())
-        ):
-            raise UserError(f"{file} holds no objects")
-        return f"read_json({name}, format='newline_delimited', columns={{{columns}}})"
-
-    def _csv_relation(self, table: str, file: Path) -> tuple[str, list[str]]:
-        with self._open(file) as stream:
-            lines = [stream.readline(LONGEST_HEADER) for _ in range(HEADER_WITHIN_LINES)]
-            if "\0" in lines[0]:
-                raise UnicodeError
-            skipped, separator, header = _find_header(table, lines, self.named)
-            # Blank lines stand in for those skipped, so that an error has the right line number.
-            first, last = "\n" * skipped + "".join(lines[skipped:]), separator.join([LAST_ROW] * len(header))
-            name = self._copied(stream, first, f"\n{last}\n")
-        columns = ", ".join(f"c{place}: 'VARCHAR'" for place in range(len(header)))
-        options = "header=false, auto_detect=false, null_padding=true, parallel=false"
-        dialect = f"""delim={literal(separator)}, quote='"', escape='"', new_line='\\n'"""
-        return f"read_csv({name}, columns={{{columns}}}, {dialect}, {options})", header
+        database.run(f"INSERT INTO {table} BY NAME {inserted}")
+        fill_down(database, table, layout.keys(), number)
+        return layout
 
 
-def _find_header(table: str, lines: list[str], named: Mapping[str, str]) -> tuple[int, str, list[str]]:
-    """Of the rows that any separator gives, the first that has most of the columns needed."""
-    guesses = []
-    for separator in SEPARATORS:
-        rows = csv.reader(lines, delimiter=separator)
-        for header in rows:
-            found = candidates(table, header, named).keys() & FORMS[table].required
-            merit = len(found), len(header) > 1, -rows.line_num
-            guesses.append((merit, (rows.line_num, separator, header or [""])))
-    return max(guesses, key=lambda guess: guess[0])[1]
+def _not_a_header(named_cells: Iterable[tuple[str, str]]) -> str:
+    """Files that were joined end to end repeat their header, and its byte-order mark."""
+    tests = (f"{cell} IN ({literal(name)}, {literal(chr(0xFEFF) + name)})" for cell, name in named_cells)
+    return f"({' AND '.join(tests)}) IS NOT TRUE"

@@ -2,7 +2,7 @@
 
 from bundlerec.data.shop import SPLIT_ENDS
 from bundlerec.errors import UserError
-from bundlerec.importing.checks import check_sizes
+from bundlerec.importing.catalogue import check_sizes
 from bundlerec.importing.database import Database
 from bundlerec.importing.times import DAY, as_text
 
@@ -62,20 +62,37 @@ def _cancel_returns(database: Database, period: str) -> None:
     )
 
 
+def _settle_bundles(database: Database, period: str) -> None:
+    """A SKU that was first named as a parent is a bundle in all of that period, and an item before it."""
+    if "bundle_item" not in database.roles:
+        database.run(
+            f"""UPDATE purchases SET is_bundle = true FROM (SELECT sku, {period} AS first_period
+                FROM (SELECT sku, since AS moment FROM bundle_skus)) named
+            WHERE purchases.sku = named.sku AND NOT is_bundle AND {period} >= first_period"""
+        )
+
+
 def _make_contents(database: Database, sided_parts: str) -> None:
-    """With no catalogue, a bundle holds the items that it was sold with on its earliest side."""
+    """With no catalogue, a bundle holds the items that it was sold with on its earliest side.
+
+    Those of its latest sale are then in `latest_contents`.
+    """
     if "bundle_item" in database.roles:
         database.run("CREATE TABLE contents AS SELECT DISTINCT bundle_ bundle, item_ item FROM bundle_item")
+        database.run("CREATE TABLE latest_contents (bundle TEXT, item TEXT)")
         return
     database.run(
         f"""CREATE TABLE contents AS SELECT bundle, item
         FROM (SELECT bundle, item, min(side) AS side FROM ({sided_parts}) GROUP BY ALL)
-        QUALIFY side = min(side) OVER (PARTITION BY bundle)"""
+        QUALIFY side = min(side) OVER (PARTITION BY bundle);
+        CREATE TABLE latest_contents AS SELECT DISTINCT bundle, item FROM parts
+        QUALIFY moment IS NOT DISTINCT FROM max(moment) OVER (PARTITION BY bundle)"""
     )
     check_sizes(database, "FROM contents")
 
 
 def split_by_time(database: Database, *cuts: int) -> None:
+    _settle_bundles(database, _side("moment", *cuts))
     latest = f"(moment + if(is_bundle, 0, {DAY - 1}))" if _items_have_only_days(database) else "moment"
     period = _side(latest, *cuts)
     _cancel_returns(database, period)
@@ -123,6 +140,7 @@ def split_at_random(database: Database, seed: int) -> None:
             f"md5_number_lower(concat_ws(chr(31), {seed}, customer, {event})) / 2 ** 64", *SPLIT_ENDS
         )
 
+    _settle_bundles(database, "0")
     _cancel_returns(database, "0")
     _make_contents(database, f"SELECT *, {side('bundle')} AS side FROM parts")
     database.run(f"CREATE TABLE sales AS SELECT *, {side('sku')} AS side FROM purchases WHERE is_bundle")

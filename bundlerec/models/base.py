@@ -19,6 +19,7 @@ from bundlerec.data.shards import Records
 from bundlerec.graph.operator import SparseOperator
 from bundlerec.graph.sampling import renumbered
 from bundlerec.models.scoring import Scorer, VectorScorer
+from bundlerec.randomness import torch_seeded
 from bundlerec.settings import Settings
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -203,7 +204,7 @@ def inside(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def restored(build: Callable[[], Module], tensors: Mapping[str, Tensor], prefix: str) -> Module:
     """A module for serving, with the weights that were exported `under(prefix)`, on their device."""
     weights = inside(prefix, tensors)
-    with torch.random.fork_rng(devices=[]):  # building draws numbers, and the caller's stream must not move
+    with torch_seeded(0):
         module = build()
     module.to(next(iter(weights.values())).device).load_state_dict(weights)
     return module.requires_grad_(False)

@@ -22,7 +22,8 @@ class PopularityScorer(Scorer):
 
 class OverlapScorer(Scorer):
     def __init__(self, relations: Relations) -> None:
-        self._relations = relations
+        # Most bundles share no item with a user, and the best sellers among those make the strongest list.
+        self._relations, self.tie_breaks = relations, PopularityScorer(relations).sales
 
     def scores(self, query: Query) -> Tensor:
         return self._relations.remembered(CatalogueShares, torch.device("cpu"))(query).share
@@ -40,7 +41,7 @@ class Popularity(Model):
 
 
 class Overlap(Model):
-    """The share of a bundle's items that the user has, alone or in a bundle."""
+    """The share of a bundle's items that the user has, alone or in a bundle. Best sellers win its ties."""
 
     @classmethod
     def scorer(cls, config: ModelConfig, relations: Relations, tensors: Mapping[str, Tensor]) -> Scorer:

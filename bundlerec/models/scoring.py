@@ -59,6 +59,7 @@ class Wishes:
 class Scorer(ABC):
     serves_unseen_users = True  # from their histories alone
     generates = False
+    tie_breaks: Tensor | None = None  # for each bundle: of equal scores, the higher of these goes first
 
     @abstractmethod
     def scores(self, query: Query) -> Tensor:

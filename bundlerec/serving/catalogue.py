@@ -2,26 +2,32 @@
 
 import logging
 from collections.abc import Mapping
+from typing import Literal
 
 import numpy as np
 
 from bundlerec.data.csr import Csr
 from bundlerec.data.relations import Relations
-from bundlerec.data.shop import check_bundle_size
+from bundlerec.data.shop import Shop, check_bundle_size
 from bundlerec.data.vocabulary import Ids, Vocabulary, id_list
 from bundlerec.errors import UserError
 
 log = logging.getLogger(__name__)
 
 
+def _report_unknown(setting: str, unknown: list[str]) -> None:
+    if unknown:
+        log.warning("%d ids of %s= are unknown, such as %r", len(unknown), setting, unknown[0])
+
+
 def rows_of(vocabulary: Vocabulary, setting: str, ids: Ids, lenient: bool = False) -> np.ndarray:
     """An unknown id is an error, or if `lenient` a warning and the row -1."""
     names = id_list(ids)
-    rows = vocabulary.rows_of(names)
-    if len(unknown := np.flatnonzero(rows < 0)):
-        if not lenient:
-            raise UserError(f"{setting}= names an unknown id: {names[unknown[0]]!r}")
-        log.warning("%d ids of %s= are unknown, such as %r", len(unknown), setting, names[unknown[0]])
+    rows = vocabulary.rows_meant(names)
+    unknown = [names[place] for place in np.flatnonzero(rows < 0)]
+    if unknown and not lenient:
+        raise UserError(f"{setting}= names an unknown id: {unknown[0]!r}")
+    _report_unknown(setting, unknown)
     return rows
 
 
@@ -31,14 +37,38 @@ def known_rows(vocabulary: Vocabulary, setting: str, ids: Ids) -> np.ndarray:
     return rows[rows >= 0]
 
 
+def ruled_out(
+    shop: Shop, bundles: Vocabulary, setting: Literal["deny", "unavailable"], ids: Ids
+) -> tuple[np.ndarray, np.ndarray]:
+    """The items that the list names, and the bundles that it names or that hold one of those items.
+
+    Offering what is gone is worse than leaving out too much, so ids are matched as loosely as they can be.
+    """
+    rows: dict[str, list[int]] = {"item": [], "bundle": []}
+    unknown, kinds = [], ["bundle", "item"] if setting == "deny" else ["item", "bundle"]
+    for name in id_list(ids):
+        found = {kind: (bundles if kind == "bundle" else shop.ids[kind]).rows_like(name) for kind in kinds}
+        # Where each kind is numbered apart, item 5 has nothing to do with bundle 5.
+        if not shop.split.shared_skus and (found[kinds[0]] or setting == "deny"):
+            found[kinds[1]] = []
+        for kind in kinds:
+            rows[kind] += found[kind]
+        unknown += [] if any(found.values()) else [name]
+    _report_unknown(setting, unknown)
+    items = np.array(rows["item"], np.int64)
+    latest = shop.latest_contents
+    holders = shop.relations.item_bundle if latest is None or not len(items) else latest.transposed()
+    return items, np.concatenate([np.array(rows["bundle"], np.int64), holders[items].indices])
+
+
 class Offer:
     """The shop's bundles, and after them the `new` ones, each a list of items."""
 
-    def __init__(self, relations: Relations, ids: Mapping[str, Vocabulary], new: Mapping[str, Ids]) -> None:
+    def __init__(self, relations: Relations, shop: Shop, new: Mapping[str, Ids]) -> None:
         if not isinstance(new, Mapping):
             raise UserError("new_bundles= takes names with their items: {name: [a, b]}")
-        self.relations, self.bundles, self._items = relations, ids["bundle"], ids["item"]
-        self._new = {id_list(name)[0]: id_list(items) for name, items in new.items()}
+        self.relations, self.bundles, self._items = relations, shop.ids["bundle"], shop.ids["item"]
+        self._shop, self._new = shop, {id_list(name)[0]: id_list(items) for name, items in new.items()}
         if self._new:
             self.relations = relations.with_bundles(Csr.stack([self._contents(name) for name in self._new]))
             self.bundles = self.bundles.extended(list(self._new))
@@ -59,14 +89,13 @@ class Offer:
         if allow is None and not deny and not unavailable:
             return None
         allowed = np.full(len(self.bundles), allow is None)
-        allowed[known_rows(self.bundles, "allow", () if allow is None else allow)] = True
-        allowed[known_rows(self.bundles, "deny", deny)] = False
-        allowed[self.relations.item_bundle[known_rows(self._items, "unavailable", unavailable)].indices] = (
-            False
-        )
-        # By name too, since a new bundle can hold an item that the model does not know.
-        missing = set(unavailable)
-        allowed[self.bundles.rows_of([name for name, items in self._new.items() if missing & set(items)])] = (
-            False
-        )
+        allowed[listed := known_rows(self.bundles, "allow", () if allow is None else allow)] = True
+        for setting, ids in (("deny", deny), ("unavailable", unavailable)):
+            allowed[ruled_out(self._shop, self.bundles, setting, ids)[1]] = False  # type: ignore[arg-type]
+        # By name, since a new bundle can hold an item that the model does not know.
+        missing = Vocabulary(unavailable)
+        holding = [name for name, items in self._new.items() if any(map(missing.rows_like, items))]
+        allowed[self.bundles.rows_of(holding)] = False
+        if allow is not None and not len(listed):
+            raise UserError("allow= names no bundle that the model knows, so there is nothing to offer")
         return allowed

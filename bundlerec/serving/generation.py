@@ -13,7 +13,7 @@ from bundlerec.errors import UserError
 from bundlerec.models.retrieval import Jaccard
 from bundlerec.models.scoring import Query, Scorer, Wishes
 from bundlerec.randomness import hashed
-from bundlerec.serving.catalogue import known_rows, rows_of
+from bundlerec.serving.catalogue import rows_of, ruled_out
 from bundlerec.serving.output import TEXT, titled
 from bundlerec.settings import Settings
 
@@ -51,9 +51,9 @@ class Composer:
     ) -> None:
         self._scorer, self._shop, self._request, items = scorer, shop, request, shop.ids["item"]
         self.schema = pa.schema(COLUMNS | ({} if items.titles is None else {"title": TEXT}))
-        missing = known_rows(items, "unavailable", unavailable)
-        self._off_sale = shop.relations.item_bundle[missing].indices
-        self._include = rows_of(items, "include", include)
+        missing, holders = ruled_out(shop, shop.ids["bundle"], "unavailable", unavailable)
+        self._off_sale = np.union1d(holders, np.flatnonzero(shop.withdrawn))
+        self._include = np.array(list(dict.fromkeys(rows_of(items, "include", include))), np.int64)
         self._exclude = np.union1d(rows_of(items, "exclude", exclude), missing)
         self._jaccard = shop.relations.remembered(Jaccard)
         if len(both := np.intersect1d(self._include, self._exclude)):

@@ -6,7 +6,6 @@ import torch
 
 from bundlerec.data.csr import Csr
 from bundlerec.data.shop import Shop
-from bundlerec.data.vocabulary import Vocabulary
 from bundlerec.errors import UserError
 from bundlerec.evaluation.topk import chunks
 from bundlerec.models.layers import MIN_LENGTH
@@ -16,13 +15,14 @@ from bundlerec.serving.output import TEXT, titled
 MAX_EXPLAINED = 5000
 
 
-def nearest(vectors: torch.Tensor, names: Vocabulary, kind: str, rows: np.ndarray, k: int) -> pa.Table:
-    """By cosine, leaving out each one itself."""
+def nearest(vectors: torch.Tensor, shop: Shop, kind: str, rows: np.ndarray, k: int) -> pa.Table:
+    """By cosine, leaving out each one itself, and withdrawn bundles."""
+    names, gone = shop.ids[kind], np.flatnonzero(shop.withdrawn if kind == "bundle" else [])
     lengths, k = torch.linalg.vector_norm(vectors, dim=1).clamp_(min=MIN_LENGTH), min(k, len(vectors) - 1)
     parts = [(np.zeros(0, np.float32), np.zeros(0, np.int64))]
     for chunk in chunks(rows, len(vectors)):
         cosines = (vectors[chunk] / lengths[chunk, None] @ vectors.T).div_(lengths)
-        cosines[np.arange(len(chunk)), chunk] = -torch.inf
+        cosines[np.arange(len(chunk)), chunk] = cosines[:, gone] = -torch.inf
         best = cosines.topk(k)
         parts.append((best.values.cpu().numpy().ravel(), best.indices.cpu().numpy().ravel()))
     scores, found = map(np.concatenate, zip(*parts, strict=True))
@@ -32,7 +32,7 @@ def nearest(vectors: torch.Tensor, names: Vocabulary, kind: str, rows: np.ndarra
         "similar": names.ids_of(found),
         "score": scores,
     }
-    return pa.table(columns | titled(names, found))
+    return pa.table(columns | titled(names, found)).filter(scores > -np.inf)
 
 
 def _without_each(sets: Csr, first: int, left_out: np.ndarray) -> Csr:

@@ -14,6 +14,7 @@ import pyarrow.parquet
 
 from bundlerec.data.vocabulary import Vocabulary
 from bundlerec.errors import UserError
+from bundlerec.serving.overwriting import check_replaceable
 from bundlerec.storage import drafted
 
 TEXT = pa.large_string()
@@ -55,16 +56,32 @@ WRITERS = {".csv": _write_csv, ".parquet": _write_parquet, ".jsonl": _write_json
 
 
 def deliver(
-    schema: pa.Schema, chunks: Iterable[pa.Table], out: str | os.PathLike[str] | None
+    schema: pa.Schema, chunks: Iterable[pa.Table], out: str | os.PathLike[str] | None, least_rows: int = 0
 ) -> pa.Table | None:
-    """Return the table or, with `out`, write it. A failure leaves an older file as it was."""
+    """Return the table or, with `out`, write it. A failure leaves an older file as it was.
+
+    It is a failure to have fewer than `least_rows`, or to replace a table by one with no rows.
+    """
     if out is None:
         return pa.concat_tables([schema.empty_table(), *chunks])
-    file = Path(out).expanduser()
-    if file.suffix.lower() not in WRITERS:
+    suffix, file = Path(out).suffix.lower(), Path(out).expanduser().resolve()  # a link stays a link
+    if suffix not in WRITERS:
         raise UserError(f"out={out} must end in one of {', '.join(WRITERS)}")
-    if file.suffix.lower() == ".csv" and any(pa.types.is_nested(field.type) for field in schema):
+    if suffix == ".csv" and any(pa.types.is_nested(field.type) for field in schema):
         raise UserError(f"out={out}: CSV cannot hold vectors; write .parquet or .jsonl")
+    check_replaceable(file, suffix)
+    lengths: list[int] = []
+
+    def counted(chunk: pa.Table) -> pa.Table:
+        lengths.append(len(chunk))
+        return chunk
+
     with drafted(file) as draft, draft.open("wb") as stream:
-        WRITERS[file.suffix.lower()](stream, schema, chunks)
+        WRITERS[suffix](stream, schema, map(counted, chunks))
+        if sum(lengths) < (least := max(least_rows, file.exists())):
+            raise UserError(
+                f"out={out} was kept: the new table has {sum(lengths):,} rows, and replacing it "
+                f"takes at least "
+                f"{least:,}. Check the data and the lists of bundles. If the loss is meant, delete the file"
+            )
     return None

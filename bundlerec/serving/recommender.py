@@ -1,11 +1,13 @@
 """A loaded model, and what can be asked of it."""
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pydantic import Field, PositiveInt
 
 from bundlerec.data.csr import Csr
@@ -25,6 +27,7 @@ from bundlerec.serving.catalogue import Offer, known_rows, rows_of
 from bundlerec.serving.generation import Composer, GenerateRequest
 from bundlerec.serving.insight import contributions, nearest
 from bundlerec.serving.output import TEXT, titled
+from bundlerec.serving.overwriting import rows_up_to_rank
 from bundlerec.serving.saved_model import SavedModel
 from bundlerec.serving.sharing import deliver_together
 from bundlerec.settings import Settings
@@ -43,6 +46,7 @@ class _Request(Settings):
     history: History = "all"
     ranker: RankerName = "model"
     repeats: bool | None = None
+    max_drop: float = Field(1.0, ge=0, le=1)
     test_users: PositiveInt | None = None
     kind: Literal["users", "bundles"] = "users"
 
@@ -73,7 +77,8 @@ class Recommender:
 
     def evaluate(self, test_users: int | None = TEST_USERS, repeats: bool | None = None) -> dict[str, Any]:
         """Validation and test metrics beside chance and the rules; test metrics by slice and by head."""
-        _Request.checked({"test_users": test_users, "repeats": repeats})
+        request = _Request.checked({"test_users": test_users, "repeats": repeats})
+        test_users, repeats = request.test_users, request.repeats
         if self.shop.split.by == "none":
             raise UserError(
                 "this run was refitted on all its data, so none is left to test on: evaluate its source"
@@ -105,15 +110,19 @@ class Recommender:
         new_bundles: Mapping[str, Ids] | None = None,
         repeats: bool | None = None,
         ranker: RankerName = "model",
+        max_drop: float = 1.0,
     ) -> pa.Table | None:
         """The best `k` bundles that each user does not have, as an Arrow table or in the file `out`.
 
         `items` and `bundles` are the history of one unseen user. `allow` and `deny` list bundles, and
         `unavailable` items. A user with no history gets popular bundles, with "fallback" as their source.
+        The table in `out` is kept if the new one has lost more than the share `max_drop` of its rows.
         """
-        _Request.checked({"k": k, "history": history, "repeats": repeats, "ranker": ranker})
+        given = {"k": k, "history": history, "repeats": repeats, "ranker": ranker, "max_drop": max_drop}
+        request = _Request.checked(given)
+        k, repeats = request.k, request.repeats
         ranking = self._prepared(history, repeats, ranker)
-        offer = Offer(ranking.relations, self.shop.ids, new_bundles or {})
+        offer = Offer(ranking.relations, self.shop, new_bundles or {})
         if (allowed := offer.allowed(allow, deny, unavailable)) is not None or new_bundles:
             scorer = self._scorer(ranker, offer.relations) if new_bundles else ranking.scorer
             ranking = Ranker(scorer, offer.relations, allowed)
@@ -138,7 +147,9 @@ class Recommender:
 
         schema = {"user": TEXT, "rank": pa.int32(), "bundle": TEXT, "score": pa.float32(), "source": TEXT}
         schema |= {} if offer.bundles.titles is None else {"title": TEXT}
-        return self._deliver(pa.schema(schema), len(names), offer.relations.bundles, make, out)
+        before = self._world.on_main(lambda: rows_up_to_rank(out, k)) if out and request.max_drop < 1 else 0
+        least_rows = math.ceil((1 - request.max_drop) * before)
+        return self._deliver(pa.schema(schema), len(names), offer.relations.bundles, make, out, least_rows)
 
     def generate(
         self,
@@ -170,25 +181,25 @@ class Recommender:
         self, bundles: Ids | None = None, items: Ids | None = None, k: int = 10, out: PathName | None = None
     ) -> pa.Table | None:
         """The `k` bundles most like each of `bundles`, or the items most like each of `items`."""
-        _Request.checked({"k": k})
+        k = _Request.checked({"k": k}).k
         if (bundles is None) == (items is None):
             raise UserError("give either bundles= or items=")
         kind: Any = "item" if bundles is None else "bundle"
         rows = rows_of(self.shop.ids[kind], f"{kind}s", bundles if items is None else items)  # type: ignore[arg-type]
-        table = nearest(self.scorer.vectors(kind), self.shop.ids[kind], kind, rows, k)
+        table = nearest(self.scorer.vectors(kind), self.shop, kind, rows, k)
         return self._deliver(table.schema, 1, 1, lambda _: table, out)
 
     def explain(
         self, user: str | int, bundle: str | int | None = None, k: int = 10, out: PathName | None = None
     ) -> pa.Table | None:
         """Which of the user's bundles and items add most to the score of `bundle`, by default their best."""
-        _Request.checked({"k": k})
+        k = _Request.checked({"k": k}).k
         ranking = self._prepared("all", None, "model")
-        query = Query.for_users(rows_of(self.shop.ids["user"], "user", str(user)), ranking.relations)
+        query = Query.for_users(rows_of(self.shop.ids["user"], "user", user), ranking.relations)
         rows = (
             ranking.rank(query, 1).bundles[0]
             if bundle is None
-            else rows_of(self.shop.ids["bundle"], "bundle", str(bundle))
+            else rows_of(self.shop.ids["bundle"], "bundle", bundle)
         )
         if rows[0] < 0:
             raise UserError(f"user {user!r} has every bundle: name one with bundle=")
@@ -208,7 +219,7 @@ class Recommender:
                 known = ranking.scorer.knows(query)
                 rows, values = rows[known], ranking.scorer.factors(query)[0].cpu()[known]
             else:
-                values = bundles[rows].cpu()
+                values = bundles[rows := rows[~self.shop.withdrawn[rows]]].cpu()
             vectors = pa.FixedSizeListArray.from_arrays(values.numpy().ravel(), bundles.shape[1])
             return pa.table([ids.take(rows), vectors], schema=schema)
 
@@ -221,8 +232,10 @@ class Recommender:
         cost: int,
         make: Callable[[np.ndarray], pa.Table],
         out: PathName | None,
+        least_rows: int = 0,
     ) -> pa.Table | None:
-        return deliver_together(self._world, schema, list(chunks(np.arange(count), cost)), make, out)
+        parts = list(chunks(np.arange(count), cost))
+        return deliver_together(self._world, schema, parts, make, out, least_rows)
 
     def _askers(
         self,
@@ -246,4 +259,5 @@ class Recommender:
             return ids["user"].ids, lambda part: Query.for_users(part, relations)
         names = id_list(users)
         rows = rows_of(ids["user"], "users", names, lenient=True)
-        return pa.array(names, TEXT), lambda part: Query.for_users(rows[part], relations)
+        spelt = pc.coalesce(ids["user"].ids_of(pa.array(rows, mask=rows < 0)), pa.array(names, TEXT))
+        return spelt, lambda part: Query.for_users(rows[part], relations)

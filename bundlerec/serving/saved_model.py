@@ -18,9 +18,16 @@ from bundlerec.evaluation.task import MIN_RETURNING_USERS
 from bundlerec.models import model_class, model_config
 from bundlerec.models.base import ModelConfig
 from bundlerec.models.scoring import Scorer
-from bundlerec.storage import MANIFEST, ROWS, drafted, read_manifest, save_tensors, write_manifest
+from bundlerec.storage import (
+    MANIFEST,
+    MODEL_FOLDER,
+    ROWS,
+    drafted,
+    read_manifest,
+    save_tensors,
+    write_manifest,
+)
 
-MODEL_FOLDER = "model"
 WEIGHTS_FILE = "weights.safetensors"
 ROWS_SUFFIX = ".rows.safetensors"
 
@@ -31,7 +38,7 @@ def model_folder(run: Path) -> Path:
     if not run.exists():
         raise UserError(f"run={run} does not exist")
     if not folder.is_dir():
-        raise UserError(f"run={run} holds no model; if its training was cut short, repeat that command")
+        raise UserError(f"run={run} holds no model; repeat its train command, which resumes or rebuilds it")
     return folder
 
 

@@ -17,6 +17,7 @@ def deliver_together(
     chunks: Sequence[np.ndarray],
     make: Callable[[np.ndarray], pa.Table],
     out: str | os.PathLike[str] | None,
+    least_rows: int = 0,
 ) -> pa.Table | None:
     """As `deliver`. The other ranks return None."""
     all_know = False
@@ -31,7 +32,7 @@ def deliver_together(
             yield from (table for theirs in world.collect(mine) for table in theirs)
 
     try:
-        result = deliver(schema, tables(), out if world.is_main else None)
+        result = deliver(schema, tables(), out if world.is_main else None, least_rows)
     except UserError as error:
         if not all_know:  # writing failed, and the others are waiting in a `together`
             world.gather(error)

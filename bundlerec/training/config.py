@@ -1,21 +1,28 @@
 """The settings of a run, composed by Hydra and validated by their types."""
 
+import copy
 import difflib
 import itertools
 import json
 import os
+import re
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import resources
 from typing import Any, Self
 
 from hydra import compose, initialize_config_module
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.plugins import Plugins
+from hydra.core.singleton import Singleton
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
+from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, SerializeAsAny, field_validator
 
@@ -28,10 +35,12 @@ from bundlerec.models import DEFAULT_MODEL, MODELS, model_class, model_config
 from bundlerec.models.base import ModelConfig
 from bundlerec.parallel.layout import Layout
 from bundlerec.parallel.world import Device
-from bundlerec.settings import Settings
+from bundlerec.settings import Settings, plain_value
 
 GROUPS = ("model", "experiment")
 PLACEMENT = ("device", "parallel", "checkpoint_seconds", "progress")
+# Hydra, the process group and the allocator's settings are the process's own, so its threads take turns.
+ONE_JOB = threading.RLock()
 
 
 class TrainConfig(Settings):
@@ -88,9 +97,14 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def as_override(key: str, value: Any) -> str:
-    if isinstance(value, str | os.PathLike):  # Hydra reads none of JSON's escapes
-        return f"{key}={QuotedString(os.fspath(value), Quote.double).with_quotes()}"
-    return f"{key}={json.dumps(value)}"
+    if not isinstance(value := plain_value(value), str | os.PathLike):
+        try:
+            return f"{key}={json.dumps(value)}"
+        except TypeError:
+            raise UserError(f"{key}={value!r} is no number, text or list") from None
+    # Hydra reads none of JSON's escapes, and OmegaConf would look up what follows `${`.
+    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", os.fspath(value))
+    return f"{key}={QuotedString(text, Quote.double).with_quotes()}"
 
 
 def experiments() -> list[str]:
@@ -99,24 +113,40 @@ def experiments() -> list[str]:
 
 
 @contextmanager
+def _own_singletons() -> Iterator[None]:
+    """Hydra's state is global, and the caller may be a sweep or a Hydra application itself.
+
+    Its `get_state` and `set_state` would hand the caller copies of its objects, and look for plug-ins again.
+    """
+    with ONE_JOB:
+        Plugins.instance()  # they register their configs only once
+        theirs, resolvers = Singleton._instances, dict(BaseContainer._resolvers)
+        store: Any = copy.copy(ConfigStore.instance())
+        store.repo = {"hydra": store.repo["hydra"]}
+        shared: dict[type, Any] = {kind: theirs[kind] for kind in (Plugins, SourcesRegistry)}
+        Singleton._instances = shared | {ConfigStore: store}
+        try:
+            yield
+        finally:
+            Singleton._instances, BaseContainer._resolvers = theirs, resolvers
+
+
+@contextmanager
 def running_hydra() -> Iterator[Any]:
     """A Hydra that knows every model. Its errors become plain messages."""
-    # The typed configs hold the defaults, and Hydra gets them from there.
-    store = ConfigStore.instance()
-    defaults = TrainConfig(model=ModelConfig(name=DEFAULT_MODEL)).model_dump(exclude={"model"})
-    store.store(name="bundlerec_defaults", node=defaults)
-    for name, model in MODELS.items():
-        store.store(group="model", name=name, node=model.Config(name=name).model_dump())
-
-    # Hydra is a singleton, and the caller may be a sweep or a Hydra application itself.
-    callers_hydra, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
-    try:
-        with initialize_config_module("bundlerec.configs", version_base="1.3"):
-            yield GlobalHydra.instance().hydra
-    except (HydraException, OmegaConfBaseException) as error:
-        raise UserError(f"bad settings: {str(error).splitlines()[0]}") from error
-    finally:
-        GlobalHydra.instance().hydra = callers_hydra
+    with _own_singletons():
+        # The typed configs hold the defaults, and Hydra gets them from there.
+        store = ConfigStore.instance()
+        defaults = TrainConfig(model=ModelConfig(name=DEFAULT_MODEL)).model_dump(exclude={"model"})
+        store.store(name="bundlerec_defaults", node=defaults)
+        store.store(name="_dummy_empty_config_", node={})  # which Hydra stores as it is imported
+        for name, model in MODELS.items():
+            store.store(group="model", name=name, node=model.Config(name=name).model_dump())
+        try:
+            with initialize_config_module("bundlerec.configs", version_base="1.3"):
+                yield GlobalHydra.instance().hydra
+        except (HydraException, OmegaConfBaseException) as error:
+            raise UserError(f"bad settings: {str(error).splitlines()[0]}") from error
 
 
 def _compose(overrides: Sequence[str]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 from bundlerec.data.dataset import Dataset
 from bundlerec.data.prepare import open_dataset
-from bundlerec.errors import DivergedError, UserError
+from bundlerec.errors import DivergedError, NewerFormatError, UserError, check_given_once
 from bundlerec.evaluation.assessment import assess
 from bundlerec.evaluation.metrics import METRICS
 from bundlerec.evaluation.task import describe_support, objection, support
@@ -19,10 +19,10 @@ from bundlerec.parallel.layout import Layout
 from bundlerec.parallel.world import World, join_world
 from bundlerec.serving.recommender import Recommender
 from bundlerec.serving.report import write_report
-from bundlerec.serving.saved_model import MODEL_FOLDER, SavedModel
-from bundlerec.storage import METRICS_FILE, read_json, write_json
+from bundlerec.serving.saved_model import SavedModel
+from bundlerec.storage import METRICS_FILE, MODEL_FOLDER, read_json, read_manifest, write_json
 from bundlerec.training.allocator import reusing_memory
-from bundlerec.training.config import TrainConfig, as_override, compose_config
+from bundlerec.training.config import ONE_JOB, TrainConfig, as_override, compose_config
 from bundlerec.training.learner import Learner
 from bundlerec.training.loop import Loop, Progress, Recipe
 from bundlerec.training.monitoring import Curves, peak_memory
@@ -40,7 +40,8 @@ def train(
     Settings are keywords or Hydra overrides: `train("model.dim=32", data="youshu", out="runs/a", seed=1)`.
     The same call resumes a run that was cut short.
     """
-    config = compose_config([*(as_override(key, value) for key, value in settings.items()), *overrides])
+    check_given_once(words := [*(as_override(key, value) for key, value in settings.items()), *overrides])
+    config = compose_config(words)
     open_data = partial(open_dataset, os.fspath(data), config.item_history)
     return run_job(config, os.fspath(data), open_data, Path(out).expanduser())
 
@@ -55,7 +56,12 @@ def run_job(
     """`open_data` is told whether to check the checksums. One rank of each node does so for all of them."""
     learns, stop = isinstance(config.model, LearnedConfig), StopSignal()
     layout = config.parallel.resolved() if learns else Layout(tables="local", engine="plain")
-    with stop.listening(), join_world(config.device, layout.needs_group) as world, ExitStack() as held:
+    with (
+        ONE_JOB,
+        stop.listening(),
+        join_world(config.device, layout.needs_group) as world,
+        ExitStack() as held,
+    ):
         with world.together():
             layout.import_libraries(world)
             dataset = open_data(world.local_rank == 0)
@@ -68,7 +74,7 @@ def run_job(
         with world.together():
             if not folder.is_dir():
                 raise UserError(f"out={folder} must be on a file system that all nodes share")
-        if world.on_main((folder / METRICS_FILE).exists):
+        if world.on_main(lambda: _is_finished(folder)):
             log.info("%s is already trained", folder)
         else:
             if facts:
@@ -87,6 +93,19 @@ def run_job(
                 stop,
             )
         return world.on_main(lambda: read_json(folder / METRICS_FILE))
+
+
+def _is_finished(folder: Path) -> bool:
+    if not (folder / METRICS_FILE).exists():
+        return False
+    try:
+        read_manifest(folder / MODEL_FOLDER, "model")
+    except NewerFormatError:
+        raise
+    except UserError as error:
+        log.warning("%s. Rebuilding the model", error)
+        return False
+    return True
 
 
 def _start(

@@ -20,6 +20,7 @@ from bundlerec.parallel.layout import Layout
 from bundlerec.parallel.optimizers import gradient_of
 from bundlerec.parallel.store import FileStore
 from bundlerec.parallel.world import World
+from bundlerec.randomness import torch_seeded
 from bundlerec.training.allocator import release_freed_memory
 
 
@@ -125,8 +126,7 @@ class Learner:
             adam.set_steps(steps)
 
     def _model_for(self, config: LearnedConfig, relations: Relations) -> Model:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self._seed)
+        with torch_seeded(self._seed):
             return model_class(config.name)(config, relations)
 
     @torch.no_grad()

@@ -1,8 +1,11 @@
 """TensorBoard curves. Rank 0 writes them, from values that are already reduced over the ranks."""
 
+import io
+import logging
+import os
 import resource
-import shutil
 import sys
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from types import TracebackType
@@ -10,7 +13,9 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard.summary import hparams
 
 from bundlerec.data.shop import Shop
@@ -18,7 +23,13 @@ from bundlerec.errors import UserError
 from bundlerec.models.scoring import Scorer
 from bundlerec.parallel.world import World
 
+log = logging.getLogger(__name__)
+
+FLUSH_SECONDS = 10
 PROJECTED_ITEMS = 2000
+PROJECTOR_CONFIG = (
+    b'embeddings { tensor_name: "items" tensor_path: "tensors.tsv" metadata_path: "metadata.tsv" }\n'
+)
 
 
 def peak_memory(world: World) -> dict[str, float]:
@@ -32,30 +43,55 @@ def peak_memory(world: World) -> dict[str, float]:
 
 
 class Curves:
+    """A curve is not worth a run, so one that cannot be written is reported once and given up.
+
+    torch's `SummaryWriter` writes on a thread, which dies with a traceback when the disk is full.
+    """
+
     def __init__(self, folder: Path, steps_done: int, world: World) -> None:
+        self._folder, self._writing = folder, world.is_main
+        self._file = folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
+        self._unwritten, self._flushed_at = io.BytesIO(), 0.0
+        self._write(file_version="brain.Event:2")
         # A resumed run repeats the steps since its checkpoint. TensorBoard hides their first copies.
-        self._writer = (
-            SummaryWriter(str(folder), purge_step=steps_done + 1, flush_secs=10) if world.is_main else None
-        )
+        self._write(step=steps_done + 1, session_log=SessionLog(status=SessionLog.START))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        if self._writer:
-            self._writer.close()
+        self.flush()
+
+    def _write(self, **event: Any) -> None:
+        if self._writing:
+            RecordWriter(self._unwritten).write(Event(wall_time=time.time(), **event).SerializeToString())
+            if time.monotonic() - self._flushed_at > FLUSH_SECONDS:
+                self.flush()
+
+    def _save(self, file: Path, content: bytes, mode: str = "wb") -> None:
+        try:
+            if self._writing:
+                self._folder.mkdir(exist_ok=True)
+                with file.open(mode) as stream:
+                    stream.write(content)
+        except OSError as error:
+            log.warning("cannot write %s: %s. The run goes on without curves", file, error.strerror)
+            self._writing = False
+
+    def flush(self) -> None:
+        self._save(self._file, self._unwritten.getvalue(), "ab")
+        self._unwritten, self._flushed_at = io.BytesIO(), time.monotonic()
 
     def add(self, group: str, values: Mapping[str, float], step: int) -> None:
-        if self._writer:
-            for name, value in values.items():
-                self._writer.add_scalar(f"{group}/{name}", value, step)
+        if self._writing and values:
+            scalars = [Summary.Value(tag=f"{group}/{name}", simple_value=v) for name, v in values.items()]
+            self._write(step=step, summary=Summary(value=scalars))
 
     def add_settings(self, settings: Mapping[str, Any], metrics: list[str]) -> None:
-        """Fill the HParams tab. `add_hparams` would make a second run of it."""
-        if self._writer:
-            plain = {name: str(v) if v is None or isinstance(v, list) else v for name, v in settings.items()}
-            for summary in hparams(plain, dict.fromkeys(metrics, 0.0)):
-                self._writer._get_file_writer().add_summary(summary)
+        """Fill the HParams tab."""
+        plain = {name: str(v) if v is None or isinstance(v, list) else v for name, v in settings.items()}
+        for summary in hparams(plain, dict.fromkeys(metrics, 0.0)):
+            self._write(summary=summary)
 
     def add_items(self, scorer: Scorer, shop: Shop) -> None:
         """The vectors of the best-selling items, for the projector."""
@@ -66,12 +102,8 @@ class Curves:
         relations = shop.relations
         sales = relations.item_user.lengths + relations.bundle_user.lengths @ relations.bundle_item.to_scipy()
         rows = np.argsort(-sales)[:PROJECTED_ITEMS]
-        labels = [" ".join(label.split()) for label in shop.ids["item"].labels(rows)]  # one line each
-        if self._writer:
-            # A job killed after this point has left these files, and TensorBoard would say so on stdout.
-            shutil.rmtree(Path(self._writer.log_dir, "00000"), ignore_errors=True)
-            self._writer.add_embedding(vectors[rows], labels, tag="items")
-
-    def flush(self) -> None:
-        if self._writer:
-            self._writer.flush()
+        labels = "".join(" ".join(label.split()) + "\n" for label in shop.ids["item"].labels(rows))
+        np.savetxt(numbers := io.BytesIO(), vectors[rows].cpu().numpy(), "%.6g", "\t")
+        self._save(self._folder / "tensors.tsv", numbers.getvalue())
+        self._save(self._folder / "metadata.tsv", labels.encode())
+        self._save(self._folder / "projector_config.pbtxt", PROJECTOR_CONFIG)

@@ -10,8 +10,8 @@ from bundlerec.data.prepare import prepared
 from bundlerec.errors import UserError
 from bundlerec.models.mixture import MIX
 from bundlerec.models.scale import kept_whole
-from bundlerec.serving.saved_model import MODEL_FOLDER, SavedModel
-from bundlerec.storage import MANIFEST, METRICS_FILE, checksum, read_json
+from bundlerec.serving.saved_model import SavedModel
+from bundlerec.storage import MANIFEST, METRICS_FILE, MODEL_FOLDER, checksum, read_json
 from bundlerec.training.config import PLACEMENT, as_override, compose_config
 from bundlerec.training.job import run_job
 from bundlerec.training.loop import Recipe

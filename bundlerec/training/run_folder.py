@@ -59,8 +59,6 @@ def claim(folder: Path, config: TrainConfig, data: str, fingerprint: str) -> Ite
         raise UserError(f"out={folder} is in use by another job") from None
     try:
         _check(folder, config, fingerprint)  # another job may have come and gone since the first look
-        for leftover in folder.glob(".model.*.partial"):
-            shutil.rmtree(leftover)
         if not (folder / CONFIG_FILE).exists():
             values = {"data": {"name": data, "fingerprint": fingerprint}, **config.model_dump()}
             with drafted(folder / CONFIG_FILE) as draft:

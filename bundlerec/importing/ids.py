@@ -1,0 +1,115 @@
+"""Ids that are past a limit, damaged or ambiguous, and those that stand for nobody."""
+
+import re
+
+from bundlerec.data.vocabulary import MAX_ID_LENGTH
+from bundlerec.errors import UserError
+from bundlerec.importing.database import Database, literal
+from bundlerec.importing.request import ImportRequest
+
+PRODUCTS = ("bundle", "item", "parent")
+ID_ROLES = ("user", *PRODUCTS, "order")
+KINDS = {"user": ("user",), "product": PRODUCTS, "order": ("order",)}
+ROUNDED = r"contains(id, 'E+') AND regexp_full_match(id, '\d[.,]\d+E\+\d\d')"
+WHOLE_FLOAT = r"'^(0|-?[1-9]\d*)\.0+$'"
+
+_NOBODY = (
+    "guest|anonymous|anon|unknown|unregistered|walk.?in|cash|gast|invit[eé]|no.?(customer|e?-?mail|reply)"
+)
+_PERSON = "customer|user|client|buyer|checkout|order|sale"
+PLACEHOLDER = (
+    rf"(?i)\W*(-1|-9+|00+|0+(-0+)+|({_NOBODY}|not.?(set|provided|available))(\W*_?({_PERSON}))?(@.*)?"
+    r"|(none|null|na)@.*)\W*|[-?.*]+"
+)
+# Each may be somebody's id, or how a tool writes a missing one.
+DOUBTFUL = r"(?i)0|9{4,}|na|null|none|nil|nan|#?n/a|\\n|<na>|undefined"
+# A placeholder gathers many people's rows. A person has at most about this many times the next busiest's.
+BUSIEST = 1.5
+
+
+def within_limit(cell: str, role: str) -> str:
+    """SQL that stops the reading at the first id that is too long."""
+    message = f"'a {role} id has ' || length({cell}) || ' characters, and the limit is {MAX_ID_LENGTH}'"
+    too_long = f"if(strlen({cell}) > {MAX_ID_LENGTH}, length({cell}) > {MAX_ID_LENGTH}, false)"
+    return f"if({too_long}, error({message}), {cell})"
+
+
+def tidied(cell: str) -> str:
+    """SQL for an id without padding (spaces, tabs, NUL), and with its accents encoded in one way."""
+    return f"nfc_normalize(trim({cell}, ' ' || chr(9) || chr(160) || chr(0)))"
+
+
+def _columns(database: Database, kind: str) -> list[tuple[str, str]]:
+    return [(table, f"{r}_") for table, found in database.roles.items() for r in KINDS[kind] if r in found]
+
+
+def _gather(database: Database, kind: str) -> None:
+    """`KIND_seen`: each id with its number of rows. Of the many orders, only the ids that hold a point."""
+    cells = " UNION ALL ".join(
+        f"SELECT {column} AS id FROM {table}" for table, column in _columns(database, kind)
+    )
+    wanted = "contains(id, '.') OR contains(id, ',')" if kind == "order" else "id IS NOT NULL"
+    database.run(
+        f"""CREATE OR REPLACE TABLE {kind}_seen AS SELECT id, count(*) AS times
+        FROM ({cells or "SELECT '' AS id"}) WHERE {wanted} GROUP BY id"""
+    )
+
+
+def _drop_fractions(database: Database, kind: str) -> None:
+    """pandas and spreadsheets write 101 as 101.0. Beside ids such as 2.5, that is the shop's own spelling."""
+    whole, fractions = database.row(
+        rf"""SELECT count(*) FILTER (regexp_matches(id, {WHOLE_FLOAT})),
+            count(*) FILTER (regexp_full_match(id, '\d+\.\d*[1-9]\d*')) FROM {kind}_seen
+                WHERE contains(id, '.')"""
+    )
+    if whole > 10 * fractions:
+        for table, column in _columns(database, kind):
+            database.run(
+                rf"""UPDATE {table} SET {column} = regexp_replace({column}, {WHOLE_FLOAT}, '\1')
+                WHERE suffix({column}, '0') AND contains({column}, '.')"""
+            )
+        _gather(database, kind)
+
+
+def clean_ids(database: Database, trim: bool | None) -> None:
+    """Leaves the tables `user_seen` and `product_seen`. With `trim=false` every id stays as written."""
+    for kind in KINDS:
+        _gather(database, kind)
+        if rounded := database.one(f"FROM {kind}_seen WHERE {ROUNDED} LIMIT 1"):
+            raise UserError(
+                f"the id {rounded!r} is a long number that a spreadsheet has rounded, so different ids may "
+                "look alike. Export that column as text"
+            )
+        if trim is not False:
+            _drop_fractions(database, kind)
+        forms = f"SELECT [min(id), max(id)] FROM {kind}_seen GROUP BY {tidied('id')} HAVING count(*) > 1"
+        if trim is None and kind != "order" and (alike := database.one(f"{forms} LIMIT 1")):
+            raise UserError(
+                f"the ids {alike[0]!a} and {alike[1]!a} differ only in spaces, or in how accents are "
+                "encoded: say trim=true if they are one, or trim=false if they are two"
+            )
+
+
+def guest_ids(database: Database, request: ImportRequest) -> list[str]:
+    """The customer ids that stand for anyone who did not sign in."""
+    if not request.usual_guests:
+        return request.guests
+    suspect = " OR ".join(f"regexp_full_match(trim(id), {literal(form)})" for form in (PLACEHOLDER, DOUBTFUL))
+    suspects = database.rows(f"SELECT id, times FROM user_seen WHERE {suspect}")
+    if not suspects:
+        return request.guests
+    busiest, people, numbered, from_one = database.row(
+        rf"""SELECT max(times), count(*), bool_and(regexp_matches(id, '[\d@]')), bool_or(id = '1')
+        FROM user_seen WHERE NOT ({suspect})"""
+    )
+
+    def is_guest(name: str, times: int) -> bool:
+        if not re.fullmatch(DOUBTFUL, name):
+            return True
+        if people and times > BUSIEST * busiest:
+            return True
+        if name == "0":  # a person, where the ids count from zero
+            return bool(people) and not from_one
+        return bool(numbered) and name != "NA" and not name.isdigit()
+
+    return [*request.guests, *(name for name, times in suspects if is_guest(name.strip(), times))]
