@@ -89,13 +89,11 @@ class Offer:
         if allow is None and not deny and not unavailable:
             return None
         allowed = np.full(len(self.bundles), allow is None)
-        allowed[listed := known_rows(self.bundles, "allow", () if allow is None else allow)] = True
+        allowed[known_rows(self.bundles, "allow", () if allow is None else allow)] = True
         for setting, ids in (("deny", deny), ("unavailable", unavailable)):
             allowed[ruled_out(self._shop, self.bundles, setting, ids)[1]] = False  # type: ignore[arg-type]
         # By name, since a new bundle can hold an item that the model does not know.
         missing = Vocabulary(unavailable)
         holding = [name for name, items in self._new.items() if any(map(missing.rows_like, items))]
         allowed[self.bundles.rows_of(holding)] = False
-        if allow is not None and not len(listed):
-            raise UserError("allow= names no bundle that the model knows, so there is nothing to offer")
         return allowed

@@ -126,6 +126,8 @@ class Recommender:
         if (allowed := offer.allowed(allow, deny, unavailable)) is not None or new_bundles:
             scorer = self._scorer(ranker, offer.relations) if new_bundles else ranking.scorer
             ranking = Ranker(scorer, offer.relations, allowed)
+        if out and allowed is not None and not allowed.any():
+            raise UserError(f"allow=, deny= and unavailable= leave nothing to offer, so {out} was not written")
         if not ranking.scorer.serves_unseen_users and (items is not None or bundles is not None):
             raise UserError(
                 "this run's model serves only users that it trained on; pooled, bridge and joint take any"
