@@ -91,8 +91,8 @@ def step_figures(data, settings):
             "seconds": seconds,
             "built_mb": built,
             "sent_mb": sent / 1e6,
-            "rows": sum(map(len, plan.rows.values())),
-            "row_mb": sum(len(ids) * learner.model.tables[n].width for n, ids in plan.rows.items()) * 4e-6,
+            "rows": sum(len(rows.ids) for rows in plan.rows.values()),
+            "row_mb": sum(len(r.ids) * learner.model.tables[n].width for n, r in plan.rows.items()) * 4e-6,
             "table_mb": sum(state.untyped_storage().nbytes() for state in states) / 1e6,
         }
 

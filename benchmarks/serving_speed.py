@@ -12,7 +12,8 @@ from benchmarks.support import BUNDLEREC, in_new_process, timed_process
 from bundlerec.data.csr import Csr
 from bundlerec.evaluation.evaluator import Evaluator
 from bundlerec.models.scoring import Query
-from bundlerec.parallel.world import World, choose_device
+from bundlerec.parallel.devices import choose_device
+from bundlerec.parallel.world import World
 from bundlerec.training.monitoring import peak_memory
 
 DECODED_USERS, K = 500, 20

@@ -9,17 +9,31 @@ import argparse
 import tempfile
 from pathlib import Path
 
+from benchmarks.feeding import feeding, object_storage, waits
 from benchmarks.import_speed import importing
 from benchmarks.serving_speed import decoding, serving, starting
 from benchmarks.shops import SHAPES
 from benchmarks.support import Targets, describe_machine
 from benchmarks.training_speed import accuracy, compiling, floors, runs, steps
 from benchmarks.verbs import verbs
-from benchmarks.waits import waits
 from bundlerec.models import MODELS
 from bundlerec.models.base import LearnedConfig
 
-PARTS = (steps, floors, accuracy, runs, serving, decoding, waits, starting, importing, verbs, compiling)
+PARTS = (
+    steps,
+    floors,
+    accuracy,
+    runs,
+    serving,
+    decoding,
+    waits,
+    feeding,
+    object_storage,
+    starting,
+    importing,
+    verbs,
+    compiling,
+)
 LEARNED = [name for name, model in MODELS.items() if issubclass(model.Config, LearnedConfig)]
 
 

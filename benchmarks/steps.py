@@ -3,17 +3,19 @@
 import itertools
 import statistics
 import time
+from contextlib import closing
 
 import numpy as np
 import torch
 
 from bundlerec.data.prepare import open_dataset
-from bundlerec.data.stream import batches, prefetched
 from bundlerec.models.base import Step
-from bundlerec.parallel.world import World, choose_device
+from bundlerec.parallel.devices import choose_device
+from bundlerec.parallel.world import World
 from bundlerec.training.allocator import reusing_memory
 from bundlerec.training.config import compose_config
 from bundlerec.training.learner import Learner
+from bundlerec.training.loading import Loader, Turn, usual_workers
 from bundlerec.training.monitoring import peak_memory
 
 WARM_UP_STEPS, TIMED_STEPS, ENOUGH_SECONDS = 3, 20, 20
@@ -47,20 +49,17 @@ def usual_steps(dataset, world, baseline, overrides, seed=0):
             yield model if start + size >= sales.pairs else None
 
 
-def learner_steps(learner, dataset):
+def learner_steps(learner, dataset, workers=None):
     """Yields each step's plan, after the step. Reading and sampling run ahead, as in training."""
-    shards, world = dataset.streams[learner.model.stream], learner.world
-    size = learner.config.batch_size_for(shards.records)
-    epochs = (batches(shards, size, 0, epoch, 0, world.rank, world.size) for epoch in itertools.count())
-    numbered = zip(
-        itertools.chain.from_iterable(epochs), (Step(0, n, "") for n in itertools.count()), strict=False
-    )
-    with reusing_memory():
-        for plan, step in prefetched(
-            (learner.prepare(batch.records, step), step) for batch, step in numbered
-        ):
-            learner.step(plan, step)
-            yield plan
+    shards = dataset.streams[learner.model.stream]
+    size, numbers = learner.config.batch_size_for(shards.records), itertools.count()
+    workers = usual_workers(learner.world) if workers is None else workers
+    with reusing_memory(), closing(Loader(learner, shards, size, 0, workers)) as loader:
+        for epoch in itertools.count():
+            turns = [Turn(Step(0, next(numbers), ""), epoch, at) for at in range(0, shards.records, size)]
+            for turn, plan in zip(turns, loader.plans(turns), strict=True):
+                learner.step(plan, turn.step)
+                yield plan
 
 
 def learner_of(dataset, world, overrides):

@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 import torch
 
-from bundlerec.parallel.world import choose_device
+from bundlerec.parallel.devices import choose_device
 
 BUNDLEREC = [sys.executable, "-m", "bundlerec"]
 # A process inherits its parent's peak of memory, so a small one starts the command and reports on it.

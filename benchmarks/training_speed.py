@@ -20,7 +20,8 @@ from bundlerec.data.prepare import open_dataset
 from bundlerec.evaluation.evaluator import Evaluator
 from bundlerec.models.layers import Dropout
 from bundlerec.models.scoring import VectorScorer
-from bundlerec.parallel.world import World, choose_device
+from bundlerec.parallel.devices import choose_device
+from bundlerec.parallel.world import World
 
 AUTHORS = ["experiment=bgcn_authors"]
 TARGET_RECALL = 0.24

@@ -13,8 +13,10 @@ import torch
 
 from bundlerec.data.prepare import cache_folder
 from bundlerec.errors import UserError
+from bundlerec.parallel.devices import check_fbgemm, choose_device
 from bundlerec.parallel.extras import require
-from bundlerec.parallel.world import LOOPBACK, World, join_world, launched
+from bundlerec.parallel.network import LOOPBACK
+from bundlerec.parallel.world import World, join_world, launched
 
 CORE_PACKAGES = ("bundlerec", "torch", "numpy", "hydra-core", "webdataset", "tensorboard")
 DISTRIBUTED_MODULES = ("fbgemm_gpu", "torchrec", "deepspeed")
@@ -46,6 +48,11 @@ def _library(module: str) -> Finding:
 
 
 def _device(world: World) -> Finding:
+    try:
+        choose_device("auto", training=True)
+        check_fbgemm(world.device, getattr(sys.modules.get("fbgemm_gpu"), "__variant__", ""))
+    except UserError as error:
+        return Finding("device", "failed", str(error))
     if world.device.type == "cpu":
         return Finding("device", "ok", f"cpu, {torch.get_num_threads()} threads; torch sees no GPU")
     gpu = torch.cuda.get_device_properties(world.device)
@@ -63,7 +70,11 @@ def _cache() -> Finding:
 def _collective(world: World) -> Finding:
     total = world.sum(torch.tensor([world.rank + 1.0], device=world.device)).item()
     right = total == world.size * (world.size + 1) / 2
-    return Finding("collective", "ok" if right else "failed", f"all-reduce over {world.size} ranks")
+    return Finding(
+        "collective",
+        "ok" if right else "failed",
+        f"all-reduce over {world.size} ranks; gloo is on {os.environ.get('GLOO_SOCKET_IFNAME')}",
+    )
 
 
 def _local_collective() -> Finding:

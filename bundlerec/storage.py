@@ -6,7 +6,8 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator, Mapping
+import uuid
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -104,6 +105,18 @@ def drafted(target: Path) -> Iterator[Path]:
         raise UserError(f"cannot write {target}: {error.strerror or error}") from error
 
 
+def fresh_folder(parent: Path, purpose: str) -> Path:
+    """An empty folder, in place of earlier ones for this purpose.
+
+    Its name is new, because other nodes remember for up to a minute what a name on a network file system led
+    to.
+    """
+    for old in parent.glob(f"{purpose}*"):
+        shutil.rmtree(old, ignore_errors=True)
+    (folder := parent / f"{purpose}-{uuid.uuid4().hex[:12]}").mkdir(parents=True)
+    return folder
+
+
 def write_json(file: Path, content: Any) -> None:
     with drafted(file) as draft:
         draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
@@ -143,8 +156,10 @@ def _digest(manifest: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
 
-def read_manifest(folder: Path, kind: str, verify: bool = True) -> dict[str, Any]:
-    """The folder's manifest, after checking every file's size and, with `verify`, its checksum."""
+def read_manifest(
+    folder: Path, kind: str, verify: bool = True, wanted: Callable[[str], bool] = bool
+) -> dict[str, Any]:
+    """The folder's manifest, after checking each `wanted` file's size and, with `verify`, its checksum."""
     manifest = read_json(folder / MANIFEST)
     if not isinstance(manifest, dict) or manifest.get("kind") != kind:
         raise UserError(f"{folder / MANIFEST} does not describe a bundlerec {kind}")
@@ -155,15 +170,16 @@ def read_manifest(folder: Path, kind: str, verify: bool = True) -> dict[str, Any
         )
     if manifest.pop("sha256", None) != _digest(manifest):
         raise UserError(f"{folder / MANIFEST} was altered: it does not match its own checksum")
-    check_files(folder, manifest["files"], verify)
+    for name in manifest["files"]:
+        if Path(name).name != name or name in ("", "..", MANIFEST):
+            raise UserError(f"{folder / MANIFEST} names a file outside its folder: {name}")
+    check_files(folder, {name: file for name, file in manifest["files"].items() if wanted(name)}, verify)
     return manifest
 
 
 def check_files(folder: Path, files: Mapping[str, Any], verify: bool = True) -> None:
     for name, expected in files.items():
         file = folder / name
-        if Path(name).name != name:
-            raise UserError(f"{folder / MANIFEST} names a file outside its folder: {name}")
         if not file.is_file():
             raise UserError(f"{file} is missing")
         if (size := file.stat().st_size) != expected["bytes"]:

@@ -13,6 +13,7 @@
 #SBATCH --job-name=bundlerec-nightly
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --dependency=singleton
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue

@@ -7,6 +7,7 @@
 # does not have their key.
 #SBATCH --job-name=bundlerec-sweep
 #SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-task=4
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue
 #SBATCH --open-mode=append

@@ -30,8 +30,8 @@ StateSaveLocation={folder}
 SlurmdSpoolDir={folder}/%n
 SlurmctldPidFile={folder}/controller.pid
 SlurmdPidFile={folder}/%n.pid
-NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port=17001 CPUs=1
-NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port=17002 CPUs=1
+NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port=17001 CPUs=4
+NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port=17002 CPUs=4
 PartitionName=usual Nodes=n[1-2] Default=YES PriorityTier=1
 PartitionName=urgent Nodes=n[1-2] PriorityTier=2
 """
@@ -90,7 +90,6 @@ def started_cluster(folder):
         "SLURM_CONF": str(folder / "slurm.conf"),
         "BUNDLEREC_HOME": str(ROOT),
         "BUNDLEREC_VENV": sys.prefix,
-        "GLOO_SOCKET_IFNAME": "lo",
         "NPROC_PER_NODE": "1",
         "OMP_NUM_THREADS": "1",
         "CUDA_VISIBLE_DEVICES": "",

@@ -9,11 +9,13 @@ import bundlerec
 from bundlerec.cli import main
 from bundlerec.data.dataset import write_dataset
 from bundlerec.data.generated import generate_shop
+from bundlerec.training import loading
 from tests.support import ROOT, SMALL, write_benchmark_files
 
 # Two workers with a thread each are quicker than one with two, and a resumed run needs its first's threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+loading.MAX_WORKERS = 0  # the spare core is the other worker's
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 

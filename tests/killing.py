@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from bundlerec.data.dataset import Dataset
 from bundlerec.parallel.extras import require
-from bundlerec.parallel.world import LOOPBACK
+from bundlerec.parallel.network import LOOPBACK
 from bundlerec.training import checkpoints, job, loop
 from bundlerec.training.config import compose_config
 
@@ -80,7 +80,7 @@ def main(folder, *settings):
         return {
             "statuses": [ranks[victim].exitcode, ranks[1 - victim].exitcode],
             "survived_seconds": time.monotonic() - died,
-            "half_written": (out / "checkpoints/partial").exists(),
+            "half_written": any(out.glob("checkpoints/partial*")),
         }
 
     kinds = [*rng.sample(["step", "checkpoint"] * 6 + ["commit", "validation"] * 3 + ["loading"], KILLS - 1)]

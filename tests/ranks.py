@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
-from bundlerec.parallel.world import LOOPBACK
+from bundlerec.parallel.network import LOOPBACK
 
 
 def _rank(rank, size, folder, function, arguments):

@@ -49,7 +49,7 @@ def test_repeated_pairs_the_other_name_and_macos_twins(files):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("user_item.txt", None, "user_item.txt is missing"),
+        ("bundle_item.txt", None, "bundle_item.txt is missing"),
         ("shop_data_size.txt", None, "data_size.txt is missing"),
         ("user_bundle_test.txt", b"", "user_bundle_test.txt is empty"),
         ("bundle_item.txt", b"\r\n \n", "bundle_item.txt is empty"),

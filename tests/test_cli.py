@@ -68,7 +68,7 @@ def test_a_mistake_gets_one_plain_line(cli, data, run, tmp_path, words, message)
         "data": data,
         "run": run,
         "out": tmp_path / "out",
-        "train": f"train model=bgcn data={data} out={tmp_path}/out",
+        "train": f"train {'' if 'model=' in words else 'model=bgcn'} data={data} out={tmp_path}/out",
     }
     status, out, err = cli(*words.format(**paths).split())
     assert (status, out, len(err.splitlines())) == (2, "", 1)

@@ -1,3 +1,7 @@
+import os
+import sys
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +14,17 @@ from bundlerec.parallel.layout import Layout
 from bundlerec.parallel.world import World
 from bundlerec.training.config import compose_config
 from bundlerec.training.learner import Learner
-from tests.support import BUNDLEREC, LEARNED, curves, need_distributed, run_process
+from tests.support import (
+    BUNDLEREC,
+    LEARNED,
+    ROOT,
+    curves,
+    for_heads,
+    need_distributed,
+    on_loopback_only,
+    run_process,
+)
+from tests.test_two_hosts import install_faulty_model
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -58,3 +72,32 @@ def test_nccl_deepspeed_and_torchrec_run_in_a_lone_process(data, tmp_path, zero)
         job = run_process([*BUNDLEREC, "train", *settings, *more, f"out={tmp_path / name}"])
         assert job.returncode == 0, job.stderr
     np.testing.assert_allclose(*(curves(tmp_path / name)["loss/total"][:5] for name in "ab"), rtol=0.01)
+
+
+several_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs several GPUs")
+
+
+def on_every_gpu(words, folder):
+    command = on_loopback_only(f"{ROOT}/launcher/node.sh train {' '.join(words)}")
+    return run_process(command, cwd=folder, env=os.environ | {"BUNDLEREC_VENV": sys.prefix, "STUCK": ""})
+
+
+@several_gpus
+@pytest.mark.parametrize("graph", ["whole", "sampled"])
+def test_every_gpu_on_nccl_equals_one(data, tmp_path, graph):
+    need_distributed()
+    quiet = for_heads("joint", {"message_dropout": 0, "own_dropout": 0, "dropout": 0})
+    settings = [f"model.graph={graph}", "epochs=2", "parallel.workers=2", *quiet]
+    job = on_every_gpu([*settings, f"data={data}", "out=all"], tmp_path)
+    assert job.returncode == 0, job.stderr
+    bundlerec.train(*settings, data=data, out=tmp_path / "one")
+    np.testing.assert_allclose(*(curves(tmp_path / n)["loss/total"][:20] for n in ("all", "one")), rtol=1e-3)
+
+
+@several_gpus
+def test_one_rank_that_raises_alone_ends_an_nccl_job(data, tmp_path):
+    need_distributed()
+    install_faulty_model(tmp_path)
+    job = on_every_gpu(["model=faulty", f"data={data}", "out=run"], tmp_path)
+    assert job.returncode and "no room for this batch" in job.stderr
+    assert time.time() - (tmp_path / "failed").stat().st_mtime < 30

@@ -5,8 +5,10 @@ import json
 import os
 import sys
 import time
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,18 +16,29 @@ import torch
 from safetensors.torch import load_file
 
 import bundlerec
-from bundlerec import UserError
+from bundlerec import UserError, storage
 from bundlerec.data.dataset import Dataset
 from bundlerec.data.stream import batches
 from bundlerec.evaluation import topk
 from bundlerec.models.base import LearnedConfig, Model, Step, TableSpec
 from bundlerec.parallel.layout import Layout
+from bundlerec.parallel.tables import Rows
 from bundlerec.parallel.world import World, join_world
+from bundlerec.training import checkpoints
 from bundlerec.training.checkpoints import Checkpoints
 from bundlerec.training.config import compose_config
 from bundlerec.training.learner import Learner
 from tests.ranks import on_ranks
-from tests.support import LEARNED, ROOT, curves, for_heads, need_distributed, on_loopback_only, run_process
+from tests.support import (
+    LEARNED,
+    ROOT,
+    curves,
+    flip_a_bit,
+    for_heads,
+    need_distributed,
+    on_loopback_only,
+    run_process,
+)
 
 ALONE = World(torch.device("cpu"))
 EMBEDDED = ("local", "plain")
@@ -119,22 +132,51 @@ def look_up_some_rows(layout, optimizer, world, askers):
     config = LearnedConfig(name="", table_optimizer=optimizer, weight_decay=0.01)
     tables, engine = Layout(tables=layout[0], engine=layout[1]).place(model, config, 0, world)
     for step in range(5):
-        loss = 0
+        rows, counts = {}, {}
         for name, spec in model.tables.items():
             wanted = [
                 np.unique(np.random.default_rng([step, a]).integers(spec.rows, size=900 * a)) for a in askers
             ]
-            ids, times = map(torch.from_numpy, np.unique(np.concatenate(wanted), return_counts=True))
-            loss = loss + (tables.fetch(name, ids).sin().sum(1) * times).sum()
+            ids, times = np.unique(np.concatenate(wanted), return_counts=True)
+            rows[name], counts[name] = Rows.of(ids), torch.from_numpy(times)
+        loss = sum((values.sin().sum(1) * counts[name]).sum() for name, values in tables.fetch(rows).items())
         engine.backward(loss * world.size)
         engine.step()
         tables.step()
-    return [tables.read(name, None) for name in model.tables] + [tables.read("long", torch.tensor([4998, 0]))]
+    return [tables.read(name, None) for name in model.tables] + [tables.read("long", np.array([4998, 0]))]
+
+
+def torn(files):
+    """As if rank 1's file were damaged on its way to the file server."""
+    described = storage.describe_files(files)
+    if os.environ["LOCAL_RANK"] == "1":
+        flip_a_bit(files[0])
+    return described
 
 
 def gloo_threads():
     time.sleep(0.3)  # a thread takes its name after it starts
     return sum("gloo_runloop" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))
+
+
+@contextmanager
+def files_opened_for_writing():
+    """By Python. safetensors writes on its own, but only to files that it makes whole."""
+    files, watching = set(), [True]
+
+    def note(event, arguments):
+        if watching and event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            files.add(str(arguments[0]))
+
+    sys.addaudithook(note)
+    yield files
+    watching.clear()
+
+
+def file_behind(array):
+    for span, *_, name in (line.split(None, 5) for line in Path("/proc/self/maps").read_text().splitlines()):
+        if array.ctypes.data in range(*(int(end, 16) for end in span.split("-"))):
+            return name
 
 
 def scenarios(data, run, folder):
@@ -167,6 +209,8 @@ def scenarios(data, run, folder):
             results["from two"] = state_of(resumed)
             take_steps(resumed, data, range(20, 23))
             results["from two, stepped"] = state_of(resumed)
+        model = make_learner(data, "sampled joint", EMBEDDED, "adagrad", world).model
+        results["mapped from"] = file_behind(model.heads["bgcn"].item_level.graph.loops)
         for layout, optimizer in itertools.product(LAYOUTS[::2], OPTIMIZERS):
             results["rows", layout, optimizer] = look_up_some_rows(layout, optimizer, world, [world.rank])
     results["evaluation"] = bundlerec.evaluate(run)
@@ -175,7 +219,8 @@ def scenarios(data, run, folder):
     )
     results["joint evaluation"] = bundlerec.evaluate(folder / "joint")
     sampled = [*NO_NOISE["sampled joint"], "parallel.zero=2", "epochs=2", "epoch_steps=4"]
-    results["sampled run"] = bundlerec.train(*sampled, data=data, out=folder / "sampled")
+    with files_opened_for_writing() as results["written"]:
+        results["sampled run"] = bundlerec.train(*sampled, data=data, out=folder / "sampled")
     topk.SCORES_PER_CHUNK = 97 * 29
     results["recommended"] = (
         bundlerec.recommend(folder / "sampled"),
@@ -184,6 +229,9 @@ def scenarios(data, run, folder):
     with pytest.raises(UserError, match="cannot write"):
         bundlerec.recommend(run, out=run / "config.yaml/top.csv")
     results["full run"] = bundlerec.train(model="bgcn", data=data, out=folder / "run")
+    with mock.patch.object(checkpoints, "describe_files", torn), pytest.raises(UserError) as caught:
+        bundlerec.train(model="mfbpr", data=data, out=folder / "torn")
+    results["torn"] = str(caught.value)
     for mistake, settings in {
         "other seed": {"seed": 1, "out": run},
         "diverged": {"model.lr": 1e30, "out": folder / "nan"},
@@ -304,16 +352,22 @@ def test_a_sampled_run_exports_and_serves_alike(ranks, data, folder):
     assert ranks[-1]["recommended"] == (None, None)
 
 
-def test_the_planner_for_gpus_is_held_to_row_wise_sharding():
+@pytest.mark.parametrize("nodes", [2, 8])
+def test_a_plan_for_nodes_of_8_gpus_puts_every_shard_on_its_ranks_device(nodes):
     from bundlerec.parallel import sharded
 
-    table = sharded.EmbeddingConfig(name="t", num_embeddings=64_000, embedding_dim=64, feature_names=["t"])
-    collection = sharded.EmbeddingCollection([table], device=torch.device("meta"))
-    plan = sharded.sharding_plan(collection, "t", sharded.EmbeddingCollectionSharder(), "fused", 64, "cuda")[
-        "t"
-    ]
+    table = sharded.EmbeddingConfig(
+        name="t", num_embeddings=8000 * nodes, embedding_dim=64, feature_names=["t"]
+    )
+    collection, sharder = (
+        sharded.EmbeddingCollection([table], device=torch.device("meta")),
+        sharded.EmbeddingCollectionSharder(),
+    )
+    plan = sharded.sharding_plan(collection, "t", sharder, "fused", 8 * nodes, 8, "cuda")["t"]
     assert (plan.sharding_type, plan.compute_kernel) == ("row_wise", "fused")
-    assert [shard.shard_sizes for shard in plan.sharding_spec.shards] == [[1000, 64]] * 64
+    assert [(str(shard.placement), shard.shard_sizes) for shard in plan.sharding_spec.shards] == [
+        (f"rank:{8 * node + gpu}/cuda:{gpu}", [1000, 64]) for node in range(nodes) for gpu in range(8)
+    ]
 
 
 def test_a_full_run_agrees_within_the_spread_of_seeds(ranks, run, data, folder):
@@ -328,6 +382,22 @@ def test_a_full_run_agrees_within_the_spread_of_seeds(ranks, run, data, folder):
 def test_leaving_a_world_ends_its_threads_which_could_abort_the_exit(ranks):
     for before, inside, after in (rank["threads"] for rank in ranks):
         assert inside > before == after
+
+
+def test_no_file_has_two_writers(ranks, folder):
+    written = [name for rank in ranks for name in rank["written"] if name.startswith(str(folder))]
+    assert all(any(".scratch" in name for name in rank["written"]) for rank in ranks)
+    assert len(written) == len(set(written))
+
+
+def test_the_ranks_of_a_node_share_one_copy_of_a_sampled_models_arrays(ranks):
+    (file,) = {rank["mapped from"] for rank in ranks}
+    assert file.endswith("(deleted)")
+
+
+def test_a_checkpoint_with_a_damaged_file_is_not_published(ranks, folder):
+    assert all("rank-00001.safetensors was altered" in str(rank["torn"]) for rank in ranks)
+    assert not list((folder / str(len(ranks))).glob("torn/checkpoints/*"))
 
 
 def test_every_rank_learns_of_a_mistake(ranks):

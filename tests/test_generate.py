@@ -138,9 +138,8 @@ def test_sizes_at_the_edges(model, shop):
 )
 def test_a_request_that_cannot_be_met(cli, bridge_run, run, shop, tmp_path, words, message):
     a, b = shop.ids["item"].ids.to_pylist()[:2]
-    status, out, err = cli(
-        "generate", f"run={bridge_run}", f"out={tmp_path}/a.csv", *words.format(a=a, b=b, bgcn=run).split()
-    )
+    words = words.format(a=a, b=b, bgcn=run) + ("" if "run=" in words else f" run={bridge_run}")
+    status, out, err = cli("generate", f"out={tmp_path}/a.csv", *words.split())
     assert (status, out, len(err.splitlines())) == (2, "", 1)
     assert message in err
     assert not list(tmp_path.iterdir())

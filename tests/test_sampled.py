@@ -168,7 +168,7 @@ def test_neither_a_step_nor_an_export_makes_a_matrix_as_long_as_a_table(name, tm
 
     for table, ids in plan.rows.items():
         changed = (learner.tables.read(table, None) != before[f"tables/{table}/weight"]).any(1)
-        assert changed.nonzero()[:, 0].tolist() == ids.tolist()
+        assert changed.nonzero()[:, 0].tolist() == ids.on_host().tolist()
     with torch.no_grad():
         torch.testing.assert_close(
             exported, learner.model.export(Store(lambda t: learner.tables.read(t, None)))

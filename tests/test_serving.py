@@ -15,6 +15,7 @@ from bundlerec import UserError
 from bundlerec.data.dataset import write_dataset
 from bundlerec.data.relations import Relations
 from bundlerec.data.vocabulary import Vocabulary
+from bundlerec.evaluation.topk import MAX_USERS, chunks
 from tests.support import dense, flip_a_bit, sparse
 
 ODD_IDS = ["007", "7", "=1+1", "@x", "-3", "-a", 'a,"b"', "客户", "NA", "1_0"]
@@ -137,3 +138,7 @@ def test_a_dropped_model_is_freed_at_once(run):
         assert weights() is None
     finally:
         gc.enable()
+
+
+def test_a_chunk_of_users_is_bounded_however_small_the_catalogue():
+    assert max(map(len, chunks(np.arange(10**6), 30))) == MAX_USERS <= 8192

@@ -20,7 +20,9 @@ def slurm(tmp_path_factory):
 
 def test_a_job_that_is_warned_and_then_preempted_ends_as_an_unbroken_one(slurm, data, tmp_path):
     settings = ["model=joint", f"data={data}", "epochs=10", "model.patience=99", "model.dim=16"]
-    job = slurm.submit("train.sbatch", *settings, f"out={tmp_path}/broken", options=TWO_NODES)
+    job = slurm.submit(
+        "train.sbatch", *settings, "parallel.workers=1", f"out={tmp_path}/broken", options=TWO_NODES
+    )
 
     def interrupt(epoch, times, *command):
         wait_until(lambda: f"epoch {epoch} " in slurm.log(job), lambda: slurm.log(job))

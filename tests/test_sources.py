@@ -34,6 +34,17 @@ def test_a_benchmark_is_downloaded_once(published):
     assert open_dataset("served").fingerprint == expected
 
 
+def test_a_download_is_tried_again(published, monkeypatch):
+    answer, failures = (
+        SimpleHTTPRequestHandler.do_GET,
+        [lambda h: h.send_error(503), lambda h: h.connection.close()],
+    )
+    monkeypatch.setattr(
+        SimpleHTTPRequestHandler, "do_GET", lambda h: (failures.pop() if failures else answer)(h)
+    )
+    assert open_dataset("served").shop.relations.users == 301 and not failures
+
+
 def test_a_download_with_another_checksum_is_not_kept(published, cache):
     flip_a_bit(published / "user_item.txt", 0)
     with pytest.raises(UserError, match=r"user_item\.txt does not have the published checksum"):

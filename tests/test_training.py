@@ -1,3 +1,4 @@
+import multiprocessing
 import shutil
 import subprocess
 import sys
@@ -174,7 +175,7 @@ def test_a_finished_run_is_not_trained_again(data, run, tmp_path):
 def test_a_run_with_other_settings_is_left_untouched(data, run, override, message):
     before = snapshot(run)
     with pytest.raises(UserError, match=message):
-        bundlerec.train("model=bgcn", override, data=data, out=run)
+        bundlerec.train("model=bgcn" if "model=" not in override else "seed=0", override, data=data, out=run)
     assert snapshot(run) == before
 
 
@@ -226,3 +227,11 @@ def test_popularity_on_youshu_matches_a_separate_measurement(tmp_path):
 def test_bgcn_passes_popularity_on_youshu_in_a_few_epochs(tmp_path):
     metrics = bundlerec.train(model="bgcn", data=public_data("youshu"), out=tmp_path, epochs=4)
     assert metrics["valid"]["recall@20"] > metrics["baselines"]["popularity"]["valid"]["recall@20"] + 0.02
+
+
+def test_the_number_of_workers_changes_nothing(data, tmp_path):
+    for workers in (0, 3):
+        settings = ["model.graph=sampled", "epochs=2", "epoch_steps=5", f"parallel.workers={workers}"]
+        bundlerec.train(*settings, data=data, out=tmp_path / str(workers), device="cpu")
+    assert_same_run(tmp_path / "0", tmp_path / "3")
+    assert not multiprocessing.active_children()

@@ -31,7 +31,7 @@ VERBS = (
     "doctor",
 )
 # How long the other ranks of a node leave its first rank to report a mistake that they all met.
-DEFERENCE_SECONDS = 15
+DEFERENCE_SECONDS = 10
 OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 

@@ -7,6 +7,10 @@ from typing import Self
 import numpy as np
 import scipy.sparse as sp
 
+# A table with a place for every column beats a binary search for each entry, up to this many columns an
+# entry.
+TABLE_PAYS = 32
+
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
@@ -112,6 +116,10 @@ class Csr:
 
     def among(self, columns: np.ndarray) -> "Csr":
         """Only these sorted columns, numbered by their place."""
+        if self.columns <= TABLE_PAYS * self.pairs:
+            (table := np.full(self.columns, -1, np.int32))[columns] = np.arange(len(columns))
+            found = table.take(self.indices)
+            return Csr(self.indptr, found.astype(np.int64), len(columns)).keep(found >= 0)
         places = np.searchsorted(columns, self.indices)
         return Csr(self.indptr, places, len(columns)).keep(np.append(columns, -1)[places] == self.indices)
 
@@ -153,6 +161,12 @@ class Csr:
         return count
 
     def contains(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        if len(self) * self.columns <= 8 * TABLE_PAYS * np.size(
+            columns
+        ):  # a byte for each pair is cheaper still
+            table = np.zeros((len(self) + 1, self.columns + 1), bool)  # the last are for -1
+            table[self.row_ids(), self.indices] = True
+            return table[rows, np.minimum(columns, self.columns)]
         count = self._search(rows, columns, among_gaps=False)
         if not self.pairs:
             return count > 0

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from bundlerec.data.shards import Shards, write_shards
+from bundlerec.data.remote import Remote
+from bundlerec.data.shards import Shards, is_streamed, write_shards
 from bundlerec.data.shop import Shop
 from bundlerec.randomness import generator
 from bundlerec.storage import drafted, read_manifest, write_manifest
@@ -29,9 +30,18 @@ def write_dataset(shop: Shop, folder: Path) -> Path:
 
 
 class Dataset:
-    def __init__(self, folder: Path, verify: bool = True) -> None:
-        manifest = read_manifest(folder, "data set", verify)
+    def __init__(self, folder: Path, verify: bool = True, remote: Remote | None = None) -> None:
+        """With `remote`, `folder` is its cached part, whose checksums `Remote.cached` has seen to."""
+        manifest = read_manifest(folder, "data set", verify, lambda name: not remote)
         self.folder = folder
         self.fingerprint: str = manifest["fingerprint"]
         self.shop = Shop.load(folder)
-        self.streams = {name: Shards(folder, name, manifest["streams"][name]) for name in ("pairs", "users")}
+        self.streams = {
+            name: Shards(
+                folder,
+                name,
+                manifest["streams"][name],
+                remote if is_streamed(f"{name}-.tar", manifest) else None,
+            )
+            for name in ("pairs", "users")
+        }

@@ -14,6 +14,8 @@ from platformdirs import user_cache_path
 from bundlerec.data import benchmark_format
 from bundlerec.data.dataset import Dataset, write_dataset
 from bundlerec.data.leak import with_rebuilt_history
+from bundlerec.data.remote import Remote, is_address
+from bundlerec.data.shards import is_streamed
 from bundlerec.data.shop import Shop
 from bundlerec.data.sources import SOURCES, download
 from bundlerec.errors import UserError
@@ -65,9 +67,12 @@ def prepared(key: str, make: Callable[[], Shop], source: str, verify: bool) -> D
 
 
 def open_dataset(data: str, item_history: ItemHistory = "published", verify: bool = True) -> Dataset:
-    """Open a benchmark by name, a folder in the benchmark format, or a prepared folder."""
-    source = _locate(data)
-    if (source / MANIFEST).is_file():
+    """Open a benchmark by name, a folder in the benchmark format, or a prepared folder or its address."""
+    source: str | Path = data
+    if is_address(data):
+        remote = Remote(data)
+        dataset = Dataset(remote.cached(cache_folder() / "remote", is_streamed, verify), verify, remote)
+    elif ((source := _locate(data)) / MANIFEST).is_file():
         dataset = Dataset(source, verify)
     else:
         files = benchmark_format.find_files(source)

@@ -60,6 +60,11 @@ class Relations:
             self._made[build, arguments] = build(self, *arguments)
         return self._made[build, arguments]
 
+    def parts(self) -> list[Any]:
+        """Itself, its six relations and their arrays: what a model may refer to and need not copy."""
+        six = [getattr(self, name) for name in NAMES]
+        return [self, *six, *(array for relation in six for array in (relation.indptr, relation.indices))]
+
     def has_history(self, users: np.ndarray) -> np.ndarray:
         return self.user_bundle.lengths_of(users) + self.user_item.lengths_of(users) > 0
 

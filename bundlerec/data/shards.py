@@ -2,6 +2,7 @@
 
 import io
 import tarfile
+import zlib
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -12,6 +13,7 @@ from webdataset import TarWriter
 from webdataset.tariterators import tar_file_iterator
 
 from bundlerec.data.csr import Csr, offsets_of
+from bundlerec.data.remote import Remote
 from bundlerec.errors import UserError
 
 # Columns of equal length. A `Csr` column gives each record a set of ids.
@@ -22,6 +24,7 @@ MAX_BLOCK_RECORDS = 1024
 # An epoch shuffles whole blocks, so even a small data set needs many of them.
 MIN_BLOCKS = 128
 KEPT_BYTES = 2**24
+BLOCK_CHECKSUMS = "checksums.npy"  # with which a block can be read from object storage on its own
 
 
 def select(records: Records, rows: np.ndarray | slice) -> Records:
@@ -49,6 +52,19 @@ def _shard_file(folder: Path, name: str, shard: int) -> Path:
     return folder / f"{name}-{shard:05d}.tar"
 
 
+def _bytes_at(file: Path, offset: int, length: int) -> bytes:
+    with file.open("rb") as stream:
+        stream.seek(offset)
+        return stream.read(length)
+
+
+def is_streamed(file_name: str, manifest: dict[str, Any]) -> bool:
+    """Whether a file of a remote data set stays there. Tars with no checksums of their blocks do not."""
+    return (
+        file_name.endswith(".tar") and f"{file_name.partition('-')[0]}-{BLOCK_CHECKSUMS}" in manifest["files"]
+    )
+
+
 def write_shards(
     folder: Path, name: str, records: Records, order: np.ndarray, blocks_per_shard: int = BLOCKS_PER_SHARD
 ) -> dict[str, Any]:
@@ -63,6 +79,10 @@ def write_shards(
                 writer.write({"__key__": f"{start:012d}", **_members(select(records, rows))})
                 index.append((shard, offset, writer.tarstream.offset - offset, len(rows)))
     np.save(folder / f"{name}-index.npy", np.array(index, np.int64))
+    sums = [
+        zlib.crc32(_bytes_at(_shard_file(folder, name, shard), at, length)) for shard, at, length, _ in index
+    ]
+    np.save(folder / f"{name}-{BLOCK_CHECKSUMS}", np.array(sums, np.uint32))
     columns = {key: column.columns if isinstance(column, Csr) else None for key, column in records.items()}
     return {"records": len(order), "columns": columns}
 
@@ -70,8 +90,10 @@ def write_shards(
 class Shards:
     """Reads any one block of a set of tars, and nothing around it."""
 
-    def __init__(self, folder: Path, name: str, entry: dict[str, Any]) -> None:
-        self._folder, self._name = folder, name
+    def __init__(self, folder: Path, name: str, entry: dict[str, Any], remote: Remote | None = None) -> None:
+        """With `remote`, the tars are there and the rest is in `folder`."""
+        self._folder, self._name, self._remote = folder, name, remote
+        self._sums: Any = remote and np.load(folder / f"{name}-{BLOCK_CHECKSUMS}", allow_pickle=False)
         self._columns: dict[str, int | None] = entry["columns"]
         try:
             self._index = np.load(folder / f"{name}-index.npy", allow_pickle=False)
@@ -80,7 +102,9 @@ class Shards:
         self.records: int = entry["records"]
         self.block_sizes: np.ndarray = self._index[:, 3]
         # Small data has small blocks, which take longer to unpack than to train on.
-        self.read = cache(self._read) if self._index[:, 2].sum() <= KEPT_BYTES else self._read
+        self._small = self._index[:, 2].sum() <= KEPT_BYTES
+        self.read = cache(self._read) if self._small else self._read
+        self._remote_blocks = cache(self._fetch) if self._small else self._fetch
 
     def empty(self) -> Records:
         nothing = np.zeros(0, np.int32)
@@ -94,13 +118,33 @@ class Shards:
             for name, width in self._columns.items()
         }
 
-    def _read(self, block: int) -> Records:
+    def _fetch(self, blocks: range) -> dict[int, bytes]:
+        """Adjacent blocks of one tar, in one request."""
+        shard, first, _, _ = self._index[blocks[0]].tolist()
+        spans = {block: (self._index[block, 1] - first, self._index[block, 2]) for block in blocks}
+
+        def cut(content: bytes) -> dict[int, bytes]:
+            return {block: content[start : start + length] for block, (start, length) in spans.items()}
+
+        def is_right(content: bytes) -> bool:
+            return all(zlib.crc32(part) == self._sums[block] for block, part in cut(content).items())
+
+        assert self._remote
+        name, stop = _shard_file(self._folder, self._name, shard).name, first + int(sum(spans[blocks[-1]]))
+        return cut(self._remote.read(name, first, stop, is_right))
+
+    def _bytes(self, block: int) -> bytes:
         shard, offset, length, _ = self._index[block]
-        file = _shard_file(self._folder, self._name, shard)
+        if not self._remote:
+            return _bytes_at(_shard_file(self._folder, self._name, shard), offset, length)
+        # A small tar's blocks are far smaller than is worth a request.
+        together = np.flatnonzero(self._index[:, 0] == shard) if self._small else [block]
+        return self._remote_blocks(range(together[0], together[-1] + 1))[block]
+
+    def _read(self, block: int) -> Records:
+        file = _shard_file(self._folder, self._name, self._index[block, 0])
         try:
-            with file.open("rb") as stream:
-                stream.seek(offset)
-                members = tar_file_iterator(io.BytesIO(stream.read(length)))
+            members = tar_file_iterator(io.BytesIO(self._bytes(block)))
             return self._decode(
                 {
                     member["fname"].partition(".")[2].removesuffix(".npy"): np.load(

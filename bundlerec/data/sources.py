@@ -5,6 +5,7 @@ import http.client
 import logging
 import tomllib
 import urllib.request
+from functools import partial
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from filelock import FileLock
 
 from bundlerec.errors import UserError
+from bundlerec.retrying import retried
 from bundlerec.storage import drafted
 
 log = logging.getLogger(__name__)
@@ -24,6 +26,11 @@ def git_blob_sha1(content: bytes) -> str:
     return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
 
 
+def _content(address: str) -> bytes:
+    with urllib.request.urlopen(address, timeout=TIMEOUT_SECONDS) as response:
+        return response.read()
+
+
 def download(name: str, folder: Path) -> Path:
     """Fill `folder` with the benchmark's files, fetching those that are absent or damaged."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -34,8 +41,7 @@ def download(name: str, folder: Path) -> Path:
                 continue
             log.info("downloading %s", address)
             try:
-                with urllib.request.urlopen(address, timeout=TIMEOUT_SECONDS) as response:
-                    content = response.read()
+                content = retried(partial(_content, address))
             except (OSError, http.client.HTTPException) as error:
                 raise UserError(
                     f"cannot download {address}: {error}. With no network, put the files in a folder "

@@ -27,23 +27,36 @@ class Batch:
     size: int  # over all ranks
 
 
+class Epochs:
+    """Any batch of any epoch, for one rank. The global batches do not depend on the number of ranks."""
+
+    def __init__(self, shards: Shards, batch_size: int, seed: int, rank: int = 0, ranks: int = 1) -> None:
+        self._shards, self._batch_size, self._seed, self._place = shards, batch_size, seed, (rank, ranks)
+        self._read = lru_cache(maxsize=1)(shards.read)  # a block can straddle two batches
+        self._epoch = -1
+
+    def batch(self, epoch: int, offset: int) -> Batch:
+        """The batch that starts at this record of the epoch."""
+        if epoch != self._epoch:
+            self._order = generator(self._seed, "order", epoch).permutation(len(self._shards.block_sizes))
+            self._epoch, self._starts = epoch, offsets_of(self._shards.block_sizes[self._order])
+        size, starts = min(self._batch_size, self._shards.records - offset), self._starts
+        mine = share_of(size, *self._place)
+        position, stop, parts = offset + mine.start, offset + mine.stop, [self._shards.empty()]
+        while position < stop:
+            place = np.searchsorted(starts, position, side="right") - 1
+            rows = slice(position - starts[place], stop - starts[place])
+            parts.append(select(self._read(self._order[place]), rows))
+            position = starts[place + 1]
+        return Batch(concatenate(parts), size)
+
+
 def batches(
     shards: Shards, batch_size: int, seed: int, epoch: int, offset: int = 0, rank: int = 0, ranks: int = 1
 ) -> Iterator[Batch]:
-    """The epoch from record `offset` on. The global batches do not depend on the number of ranks."""
-    order = generator(seed, "order", epoch).permutation(len(shards.block_sizes))
-    starts = offsets_of(shards.block_sizes[order])
-    read = lru_cache(maxsize=1)(shards.read)  # a block can straddle two batches
-    for batch_start in range(offset, shards.records, batch_size):
-        size = min(batch_size, shards.records - batch_start)
-        mine = share_of(size, rank, ranks)
-        position, stop = batch_start + mine.start, batch_start + mine.stop
-        parts = [shards.empty()]
-        while position < stop:
-            place = np.searchsorted(starts, position, side="right") - 1
-            parts.append(select(read(order[place]), slice(position - starts[place], stop - starts[place])))
-            position = starts[place + 1]
-        yield Batch(concatenate(parts), size)
+    """The epoch from record `offset` on."""
+    epochs = Epochs(shards, batch_size, seed, rank, ranks)
+    return (epochs.batch(epoch, start) for start in range(offset, shards.records, batch_size))
 
 
 def prefetched(values: Iterator[T]) -> Generator[T, None, None]:

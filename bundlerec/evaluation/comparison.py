@@ -14,7 +14,8 @@ from bundlerec.errors import UserError
 from bundlerec.evaluation.evaluator import Evaluator, judge
 from bundlerec.evaluation.metrics import METRICS
 from bundlerec.evaluation.task import task_of
-from bundlerec.parallel.world import World, choose_device
+from bundlerec.parallel.devices import choose_device
+from bundlerec.parallel.world import World
 from bundlerec.serving.saved_model import SavedModel
 from bundlerec.storage import MODEL_FOLDER, read_manifest
 from bundlerec.training.run_folder import CONFIG_FILE, stored_config

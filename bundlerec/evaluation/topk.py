@@ -20,6 +20,8 @@ from bundlerec.randomness import generator, hashed
 # A CPU wants a chunk's scores in its cache, but enough users that reading the bundles' vectors pays.
 SCORES_PER_CHUNK = 2**25 if torch.cuda.is_available() else 2**20
 MIN_USERS, MAX_STRETCH = 64, 8
+# A user's history and its encoding take memory too, however few the bundles.
+MAX_USERS = 8192 if torch.cuda.is_available() else 1024
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ def chunks(users: np.ndarray, scores_each: int) -> Iterator[np.ndarray]:
     size = max(
         1, SCORES_PER_CHUNK // scores_each, min(MIN_USERS, MAX_STRETCH * SCORES_PER_CHUNK // scores_each)
     )
+    size = min(size, MAX_USERS)
     size -= size % MIN_USERS if size > MIN_USERS else 0
     return (users[start : start + size] for start in range(0, len(users), size))
 

@@ -8,6 +8,8 @@ from typing import Any
 import duckdb
 
 from bundlerec.data.dataset import Dataset, write_dataset
+from bundlerec.data.prepare import cache_folder
+from bundlerec.data.remote import Remote, is_address
 from bundlerec.data.shop import Shop, Split
 from bundlerec.data.vocabulary import id_list
 from bundlerec.errors import UserError
@@ -83,9 +85,23 @@ def import_data(*, out: str | os.PathLike[str], **settings: Any) -> dict[str, An
     columns = {key: str(name) for key in COLUMN_SETTINGS if (name := settings.pop(key, None))}
     settings |= {cut: str(settings[cut]) for cut in ("valid_from", "test_from") if settings.get(cut)}
     settings |= {key: id_list(settings[key]) for key in settings.keys() & {"sales", "guests", "fees"}}
-    request, folder = ImportRequest.checked({"columns": columns} | settings), Path(out).expanduser()
+    request = ImportRequest.checked({"columns": columns} | settings)
     _check_sources(tables)
     taken = UserError(f"out={out} exists and holds something else. Choose a new folder, or delete that one")
+    if not is_address(out):
+        return _import_into(Path(out).expanduser(), tables, request, taken)
+    (remote := Remote(str(out))).names()  # so that wrong credentials show before the work
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with scratch_beside(cache_folder() / "upload") as scratch:
+        found = _import_into(scratch / "data", tables, request, taken)
+        if not remote.upload(scratch / "data"):
+            raise taken
+    return found
+
+
+def _import_into(
+    folder: Path, tables: dict[str, Any], request: ImportRequest, taken: UserError
+) -> dict[str, Any]:
     if folder.exists() and not (folder / MANIFEST).exists() and (folder.is_file() or any(folder.iterdir())):
         raise taken
 

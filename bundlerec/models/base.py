@@ -188,7 +188,7 @@ class Loss(NamedTuple):
     terms: int | Tensor
 
     def times(self, weight: float) -> "Loss":
-        return Loss(self.total * weight, self.terms)
+        return self if weight == 1 else Loss(self.total * weight, self.terms)
 
 
 def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -125,6 +125,8 @@ class _UnitRows(torch.autograd.Function):
 
 def unit_parts(parts: Sequence[Tensor], mask: Tensor | None = None) -> list[Tensor]:
     """Parts of one width, scaled as if they stood side by side and went through `mask` and `F.normalize`."""
+    if len(parts) > 1 and not parts[0].is_cpu:  # a GPU's time goes on launching kernels, not on passes
+        return list(_UnitRows.apply(mask, torch.cat([*parts], -1))[0].chunk(len(parts), -1))
     return list(_UnitRows.apply(mask, *parts))
 
 

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field, model_validator
 
 from bundlerec.models.base import LearnedConfig, Model
+from bundlerec.parallel.devices import check_fbgemm
 from bundlerec.parallel.engine import DeepSpeedEngine, Engine
 from bundlerec.parallel.extras import require
 from bundlerec.parallel.tables import LocalTables, Tables
@@ -23,6 +24,9 @@ class Layout(Settings):
     zero: Literal[0, 1, 2] = Field(0, description="DeepSpeed's stage: 1 shards Adam's state, 2 gradients too")
     precision: Literal["fp32", "bf16"] = Field("fp32", description="of dense products; weights stay in fp32")
     accumulate: int = Field(1, ge=1, le=1024, description="micro-batches into which a rank splits its part")
+    workers: int | None = Field(
+        None, ge=0, le=64, description="processes that read and sample for a rank; null: by its spare cores"
+    )
 
     @model_validator(mode="after")
     def _zero_needs_deepspeed(self) -> "Layout":
@@ -43,6 +47,7 @@ class Layout(Settings):
         if self.tables == "torchrec":
             os.environ.setdefault("LOCAL_WORLD_SIZE", str(world.size))
             require("torchrec")
+            check_fbgemm(world.device, require("fbgemm_gpu").__variant__)
         if self.engine == "deepspeed":
             # DeepSpeed reads both from the environment, the first as it is imported.
             os.environ.setdefault("DS_ACCELERATOR", world.device.type)

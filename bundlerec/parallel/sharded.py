@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import fbgemm_gpu
+import numpy as np
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import Tensor
 from torchrec import (
@@ -19,16 +19,19 @@ from torchrec import (
     KeyedJaggedTensor,
 )
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
+from torchrec.distributed.embedding_types import KJTList
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
-from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.sharding.sequence_sharding import SequenceShardingContext
 from torchrec.distributed.sharding_plan import construct_module_sharding_plan, row_wise
 from torchrec.distributed.types import ShardingEnv
 
 from bundlerec.data.stream import share_of
-from bundlerec.models.base import LearnedConfig, TableSpec
+from bundlerec.models.base import LearnedConfig, TableSpec, as_tensors, rows_at
+from bundlerec.parallel.exchange import Exchange
 from bundlerec.parallel.optimizers import ADAGRAD_EPSILON, Adam, gradient_of, padded_width
-from bundlerec.parallel.tables import Tables, initialise
-from bundlerec.parallel.world import World
+from bundlerec.parallel.packing import Packed
+from bundlerec.parallel.tables import Rows, Tables, initialise
+from bundlerec.parallel.world import World, timeout
 
 # Notices about TorchRec's own internals, on which a user cannot act.
 for _logger in ("torchrec.distributed.utils", "torch.fx._symbolic_trace"):
@@ -37,22 +40,20 @@ warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", Fu
 warnings.filterwarnings("ignore", "fbgemm::dense_embedding_codegen_lookup_function: an autograd kernel")
 
 
-def sharding_plan(collection: Any, name: str, sharder: Any, kernel: str, ranks: int, device_type: str) -> Any:
-    """Row-wise. TorchRec's planner offers that only for fused tables on GPUs."""
-    if device_type == "cuda" and kernel == "fused":
-        planner = EmbeddingShardingPlanner(
-            Topology(world_size=ranks, compute_device="cuda", hbm_cap=2**50),  # the layout is not its choice
-            constraints={name: ParameterConstraints(sharding_types=["row_wise"], compute_kernels=[kernel])},
-        )
-        return planner.plan(collection, [sharder]).plan[""]
+# FBGEMM's CUDA kernels give a bag one thread or one warp, so a lookup is spread over this many.
+BAGS = 4096
+
+
+def sharding_plan(
+    collection: Any, name: str, sharder: Any, kernel: str, ranks: int, ranks_per_node: int, device_type: str
+) -> Any:
+    """Row-wise, with each shard on its rank's own device."""
     choice = {name: row_wise(compute_kernel=kernel)}
-    return construct_module_sharding_plan(
-        collection, choice, sharder=sharder, world_size=ranks, device_type=device_type
-    )
+    return construct_module_sharding_plan(collection, choice, sharder, ranks_per_node, ranks, device_type)
 
 
 class _ShardedTable:
-    """One table in a collection of its own, so that each can be asked for a different number of rows."""
+    """One table in a collection of its own, since the tables of one must all be as wide."""
 
     def __init__(self, name: str, spec: TableSpec, config: LearnedConfig, world: World, group: Any) -> None:
         name = f"{name}_table"  # TorchRec makes it an attribute of a ModuleDict, which has `items` already
@@ -69,8 +70,7 @@ class _ShardedTable:
             "embedding_dim": padded_width(spec.width),
             "feature_names": [name],
         }
-        # An `EmbeddingCollection` sends each row once, where bags cost every rank a row for each id. But
-        # only bags work with the dense kernel that Adam needs.
+        # Only bags work with the dense kernel that Adam needs.
         meta = torch.device("meta")
         if self.fused:
             collection = EmbeddingCollection([EmbeddingConfig(**table)], device=meta)
@@ -85,8 +85,9 @@ class _ShardedTable:
         else:
             collection = EmbeddingBagCollection([EmbeddingBagConfig(**table)], device=meta)
             sharder = EmbeddingBagCollectionSharder()
+        ranks_per_node = max(world.gather(world.local_rank)) + 1
         kernel = "fused" if self.fused else "dense"
-        plan = sharding_plan(collection, name, sharder, kernel, world.size, self.device.type)
+        plan = sharding_plan(collection, name, sharder, kernel, world.size, ranks_per_node, self.device.type)
         self.module = sharder.shard(collection, plan, ShardingEnv.from_process_group(self.group), self.device)
         (stored,) = self.module.state_dict().values()
         self.shard: Tensor = stored.local_shards()[0].tensor.detach()
@@ -95,41 +96,33 @@ class _ShardedTable:
             (state,) = self.module.fused_optimizer.state_dict()["state"].values()
             self.squares: Tensor = state[f"{name}.momentum1"].local_shards()[0].tensor
 
-    def look_up(self, ids: Tensor) -> Tensor:
-        ids = ids.to(self.device, torch.long)
-        rows = self._as_sequence(ids) if self.fused else self._as_bags(ids)[: len(ids)]
-        return (rows if rows.shape[1] == self.spec.width else rows[:, : self.spec.width]).to(
-            self.world.device
-        )
+    def bag_lengths(self, count: int) -> np.ndarray:
+        """For a lookup of this many rows. The dense kernel sums a bag, so there each has one row."""
+        bags = max(1, min(count, BAGS) if self.fused else count)
+        return np.diff(np.arange(bags + 1) * count // bags)
 
-    def _as_bags(self, ids: Tensor) -> Tensor:
-        # All ranks send as many bags as the busiest, with one id in a bag or none.
-        bags = max(1, *self.world.gather(len(ids)))
-        lengths = F.pad(torch.ones(len(ids), dtype=torch.int32, device=self.device), (0, bags - len(ids)))
-        return self.module(KeyedJaggedTensor([self.name], ids, lengths=lengths)).wait().values()
-
-    def _as_sequence(self, ids: Tensor) -> Tensor:
-        features = KeyedJaggedTensor([self.name], ids, lengths=ids.new_full((1,), len(ids)))
+    def look_up(self, ids: Tensor, lengths: Tensor) -> Tensor:
+        """Unique rows of this rank's shard, [len(ids), padded width]."""
         context = self.module.create_context()
-        asked = self.module.input_dist(context, features).wait().wait()
-        (rows,) = self.module.compute(context, asked)
-        if self.weight_decay and rows.requires_grad:
-            # FBGEMM's CPU kernel ignores its own weight decay, so the owner of a row adds it to the
-            # gradient, shared among the ranks that asked for the row.
-            _, row, times = asked[0].values().unique(return_inverse=True, return_counts=True)
-            values, decay = rows.detach(), (self.weight_decay / times)[row, None]
-            rows.register_hook(lambda gradient: torch.addcmul(gradient, values, decay))
-        return self.module.output_dist(context, [rows]).wait()[self.name].values()
+        if self.fused:
+            context.sharding_contexts.append(SequenceShardingContext())
+        (rows,) = self.module.compute(
+            context, KJTList([KeyedJaggedTensor([self.name], ids, lengths=lengths)])
+        )
+        if self.fused and self.weight_decay and rows.requires_grad:  # FBGEMM's CPU kernel ignores its own
+            values = rows.detach()
+            rows.register_hook(lambda gradient: gradient.add(values, alpha=self.weight_decay))
+        return rows if self.fused else rows[: len(ids)]
 
     def gather(self) -> Tensor:
         whole = self.shard.new_empty(len(self.shard) * self.world.size, self.shard.shape[1])
         dist.all_gather(list(whole.chunk(self.world.size)), self.shard, group=self.group)
         return whole
 
-    def unpadded(self, whole: Tensor) -> Tensor:
-        if whole.shape != (self.spec.rows, self.spec.width):
-            whole = whole[: self.spec.rows, : self.spec.width]
-        return whole.to(self.world.device)
+    def unpadded(self, rows: Tensor) -> Tensor:
+        if len(rows) > self.spec.rows or rows.shape[1] > self.spec.width:
+            rows = rows[: self.spec.rows, : self.spec.width]
+        return rows.to(self.world.device)
 
     def scatter_gradient(self, gradient: Tensor) -> Tensor:
         """The mean over ranks of this rank's rows of a gathered table's gradient."""
@@ -144,7 +137,9 @@ class ShardedTables(Tables):
     ) -> None:
         self._world, self.steps_in_backward = world, config.table_optimizer == "adagrad"
         on_host = fbgemm_gpu.__variant__ == "cpu" and dist.get_backend() != "gloo"
-        group = dist.new_group(backend="gloo") if on_host else dist.group.WORLD
+        self._group = group = (
+            dist.new_group(backend="gloo", timeout=timeout()) if on_host else dist.group.WORLD
+        )
         self._tables = {name: _ShardedTable(name, spec, config, world, group) for name, spec in specs.items()}
         self._gathered: dict[str, Tensor] = {}
         for name, table in self._tables.items():
@@ -161,18 +156,32 @@ class ShardedTables(Tables):
         state = {part: matrix[: len(table.rows), : table.spec.width] for part, matrix in matrices.items()}
         return state if self.adam else state | {"squares": table.squares[: len(table.rows)]}
 
-    @torch.no_grad()
-    def read(self, name: str, ids: Tensor | None) -> Tensor:
-        table = self._tables[name]
-        return table.unpadded(table.gather()) if ids is None else table.look_up(ids)
+    def _look_up(self, wanted: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+        tables = [self._tables[name] for name in wanted]
+        exchange = Exchange(list(wanted.values()), [len(table.shard) for table in tables], self._world)
+        lengths = [table.bag_lengths(len(ids)) for table, ids in zip(tables, exchange.owned, strict=True)]
+        indices = as_tensors([exchange.owned, lengths, exchange.places, exchange.orders], torch.device("cpu"))
+        ids, lengths, places, orders = Packed.of(indices).on(tables[0].device)
+        sent = [t.look_up(ids[n], lengths[n]).index_select(0, places[n]) for n, t in enumerate(tables)]
+        received = zip(wanted, tables, exchange(sent, self._group), orders, strict=True)
+        return {name: table.unpadded(rows_at(rows, order)) for name, table, rows, order in received}
 
-    def fetch(self, name: str, ids: Tensor | None) -> Tensor:
+    @torch.no_grad()
+    def read(self, name: str, ids: np.ndarray | None) -> Tensor:
         table = self._tables[name]
-        if ids is None and not table.fused:
-            # Gathering the shards is about three times as fast as looking up every row.
-            self._gathered[name] = whole = table.gather().requires_grad_()
-            return table.unpadded(whole)
-        return table.look_up(torch.arange(table.spec.rows) if ids is None else ids)
+        return table.unpadded(table.gather()) if ids is None else self._look_up({name: ids})[name]
+
+    def fetch(self, wanted: Mapping[str, Rows | None]) -> dict[str, Tensor]:
+        fetched, ids = {}, {}
+        for name, rows in wanted.items():
+            table = self._tables[name]
+            if rows is None and not table.fused:
+                # Gathering the shards is about three times as fast as looking up every row.
+                self._gathered[name] = whole = table.gather().requires_grad_()
+                fetched[name] = table.unpadded(whole)
+            else:
+                ids[name] = np.arange(table.spec.rows) if rows is None else rows.on_host()
+        return fetched | (self._look_up(ids) if ids else {})
 
     def _gradient(self, name: str) -> Tensor:
         table = self._tables[name]

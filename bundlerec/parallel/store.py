@@ -1,9 +1,12 @@
-"""Exported matrices that no rank holds: each writes its own rows to a shared file, and all map it."""
+"""Exported matrices that no rank holds: each computes its own rows, and all map one file of them.
 
+No file has two writers, since a network file system writes back whole pages and could zero a neighbour's
+rows. So the other ranks write files of their own, which rank 0 copies into place.
+"""
+
+import itertools
 import json
-import shutil
-import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +14,12 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from bundlerec.data.stream import share_of
 from bundlerec.errors import UserError
 from bundlerec.models.base import Store
 from bundlerec.parallel.tables import Tables
 from bundlerec.parallel.world import World
-from bundlerec.storage import ROWS
+from bundlerec.storage import ROWS, fresh_folder
 
 ROWS_PER_CHUNK = 2**14
 HEADER_BYTES = 256
@@ -30,6 +34,19 @@ def _make_file(file: Path, rows: int, width: int) -> None:
         stream.truncate(HEADER_BYTES + 4 * rows * width)
 
 
+def _write_rows(file: Path, width: int, chunks: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:
+    with file.open("r+b") as stream:
+        for ids, values in chunks:
+            breaks = np.flatnonzero(np.diff(ids) > 1) + 1
+            for first, run in zip(ids[[0, *breaks]], np.split(values, breaks), strict=True):
+                stream.seek(HEADER_BYTES + 4 * width * int(first))
+                stream.write(run.data)
+
+
+def _chunks(ids: np.ndarray) -> list[np.ndarray]:
+    return [ids[start : start + ROWS_PER_CHUNK] for start in range(0, len(ids), ROWS_PER_CHUNK)]
+
+
 class FileStore(Store):
     """Every call is collective. Making a store deletes the files of the one before."""
 
@@ -42,49 +59,54 @@ class FileStore(Store):
         users: np.ndarray | None = None,
     ) -> None:
         super().__init__(self._written_table, users)
-        self._tables, self._sizes, self._world, self._folder = tables, sizes, world, folder
+        self._tables, self._sizes, self._world = tables, sizes, world
         with world.together():  # no rank is still reading the old files
             pass
-        world.on_main(self._clear)
+        self._folder = world.on_main(lambda: fresh_folder(folder, "export"))
+        self._numbers = itertools.count()
 
-    def _clear(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
-        self._folder.mkdir()
+    def _written(
+        self, shape: tuple[int, int], ids: np.ndarray, compute: Callable[[np.ndarray], Tensor]
+    ) -> Tensor:
+        world, file = self._world, self._folder / str(next(self._numbers))
+        mine = (
+            (chunk, compute(chunk).float().cpu().contiguous().numpy()) for chunk in _chunks(world.share(ids))
+        )
 
-    def _written(self, count: int, width: int, chunks: Iterable[tuple[np.ndarray, Tensor]]) -> Tensor:
-        # A new name each time, because a network file system remembers the size of an old one.
-        file = self._folder / self._world.on_main(lambda: uuid.uuid4().hex)
-        self._world.on_main(lambda: _make_file(file, count, width))
-        with self._world.together():
-            try:
-                with file.open("r+b") as stream:
-                    for ids, values in chunks:
-                        breaks = np.flatnonzero(np.diff(ids) > 1) + 1
-                        runs = np.split(values.float().cpu().contiguous().numpy(), breaks)
-                        for first, run in zip(ids[[0, *breaks]], runs, strict=True):
-                            stream.seek(HEADER_BYTES + 4 * width * int(first))
-                            stream.write(run.data)
-            except OSError as error:
-                raise UserError(f"cannot write in {self._folder}: {error.strerror}") from error
+        def theirs() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            for rank in range(1, world.size):
+                share = share_of(len(ids), rank, world.size)
+                with file.with_suffix(f".{rank}").open("rb") as stream:
+                    for chunk in _chunks(ids[share.start : share.stop]):
+                        yield (
+                            chunk,
+                            np.fromfile(stream, np.float32, len(chunk) * shape[1]).reshape(len(chunk), -1),
+                        )
+                file.with_suffix(f".{rank}").unlink()
+
+        try:
+            with world.together():
+                if world.is_main:
+                    _make_file(file, *shape)
+                    _write_rows(file, shape[1], mine)
+                else:
+                    with file.with_suffix(f".{world.rank}").open("wb") as stream:
+                        stream.writelines(values.data for _, values in mine)
+            world.on_main(lambda: _write_rows(file, shape[1], theirs()))
+        except OSError as error:
+            raise UserError(f"cannot write in {self._folder}: {error.strerror}") from error
         mapped = load_file(file)[ROWS]
         self.files[mapped] = file
         return mapped
 
     def _written_table(self, name: str) -> Tensor:
         weight, held = self._tables.state(name)["weight"], self._tables.held_rows(name)
-        count = max(self._world.gather(held.stop))
-        chunks = (
-            (ids, weight[ids[0] - held.start :][: len(ids)]) for ids in self._my_chunks(np.arange(count))
-        )
-        return self._written(self._sizes[name], weight.shape[1], chunks)
-
-    def _my_chunks(self, ids: np.ndarray) -> list[np.ndarray]:
-        mine = self._world.share(ids)
-        return [mine[start : start + ROWS_PER_CHUNK] for start in range(0, len(mine), ROWS_PER_CHUNK)]
+        ids, shape = np.arange(max(self._world.gather(held.stop))), (self._sizes[name], weight.shape[1])
+        return self._written(shape, ids, lambda chunk: weight[chunk[0] - held.start :][: len(chunk)])
 
     @torch.no_grad()
     def rows(
         self, count: int, compute: Callable[[np.ndarray], Tensor], only: np.ndarray | None = None
     ) -> Tensor:
-        chunks = self._my_chunks(np.arange(count) if only is None else only)
-        return self._written(count, compute(np.arange(1)).shape[1], ((ids, compute(ids)) for ids in chunks))
+        ids = np.arange(count) if only is None else only
+        return self._written((count, compute(np.arange(1)).shape[1]), ids, compute)

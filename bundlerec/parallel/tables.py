@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bundlerec.models.base import LearnedConfig, TableSpec
+from bundlerec.models.base import LearnedConfig, TableSpec, rows_at
 from bundlerec.parallel.optimizers import Adam, gradient_of, rowwise_adagrad
 from bundlerec.parallel.world import World
 from bundlerec.randomness import generator
@@ -22,6 +23,20 @@ def initialise(weight: Tensor, name: str, spec: TableSpec, rows: range, seed: in
         start, stop = max(first, rows.start), min(first + INITIAL_BLOCK_ROWS, rows.stop)
         values = torch.from_numpy(block[start - first : stop - first] * spec.spread)
         weight[start - rows.start : stop - rows.start] = values
+
+
+class Rows(NamedTuple):
+    """Unique rows of a table. The bytes stay on the host when the tensor goes to a device."""
+
+    ids: Tensor
+    host_bytes: bytes
+
+    @classmethod
+    def of(cls, ids: np.ndarray) -> "Rows":
+        return cls(torch.as_tensor(ids), ids.astype(np.int32).tobytes())
+
+    def on_host(self) -> np.ndarray:
+        return np.frombuffer(self.host_bytes, np.int32)
 
 
 class Tables(ABC):
@@ -39,11 +54,11 @@ class Tables(ABC):
         """Live views of the held rows: "weight", and the optimizer's state."""
 
     @abstractmethod
-    def fetch(self, name: str, ids: Tensor | None) -> Tensor:
-        """Unique rows, or all, that take a gradient. Once for each table and step."""
+    def fetch(self, wanted: Mapping[str, Rows | None]) -> dict[str, Tensor]:
+        """For each table these rows, or all, to take a gradient. Once a step."""
 
     @abstractmethod
-    def read(self, name: str, ids: Tensor | None) -> Tensor:
+    def read(self, name: str, ids: np.ndarray | None) -> Tensor:
         """Rows with no gradient."""
 
     @abstractmethod
@@ -75,14 +90,15 @@ class LocalTables(Tables):
         moments = self.adam.moments(weight) if self.adam else {"squares": self._squares[name]}
         return {"weight": weight, **moments}
 
-    def read(self, name: str, ids: Tensor | None) -> Tensor:
+    def read(self, name: str, ids: np.ndarray | None) -> Tensor:
         weight = self._weights[name].detach()
-        return weight if ids is None else weight.index_select(0, ids)
+        return weight if ids is None else weight[ids]
 
-    def fetch(self, name: str, ids: Tensor | None) -> Tensor:
-        rows = self.read(name, ids).requires_grad_()
-        self._fetched[name] = ids, rows
-        return rows
+    def fetch(self, wanted: Mapping[str, Rows | None]) -> dict[str, Tensor]:
+        for name, rows in wanted.items():
+            ids = None if rows is None else rows.ids
+            self._fetched[name] = ids, rows_at(self._weights[name].detach(), ids).requires_grad_()
+        return {name: self._fetched[name][1] for name in wanted}
 
     def _gradient(self, name: str) -> tuple[Tensor | None, Tensor, Tensor]:
         """The rows to step (None for all), their values, and their gradient averaged over the ranks."""

@@ -1,11 +1,12 @@
 """The processes of a job. With one process every collective is a no-op."""
 
+import itertools
 import os
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,10 +15,14 @@ from torch import Tensor
 
 from bundlerec.data.stream import share_of
 from bundlerec.errors import UserError
+from bundlerec.parallel.devices import Device, choose_device, local_rank
+from bundlerec.parallel.failures import failing_together
+from bundlerec.parallel.network import LOOPBACK, interface_to_peers
 
 T = TypeVar("T")
-Device = Literal["auto", "cpu", "cuda"]
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+# The others wait in a collective while rank 0 saves a model, which can be hundreds of gigabytes.
+TIMEOUT_VARIABLE, TIMEOUT_SECONDS = "BUNDLEREC_TIMEOUT_SECONDS", 4 * 3600
+_JOINS = itertools.count()
 
 
 def launched() -> bool:
@@ -25,19 +30,12 @@ def launched() -> bool:
     return dist.is_initialized() or {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
 
 
-def _local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", 0))
-
-
-def choose_device(setting: Device) -> torch.device:
-    if setting == "cpu" or (setting == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise UserError("device=cuda, but torch sees no GPU here")
-    if _local_rank() >= (gpus := torch.cuda.device_count()):
-        raise UserError(f"this node has {gpus} GPUs and more ranks: lower --nproc-per-node or set device=cpu")
-    torch.cuda.set_device(_local_rank())
-    return torch.device("cuda", _local_rank())
+def timeout() -> timedelta:
+    """How long a rank waits for the others, in every process group."""
+    text = os.environ.get(TIMEOUT_VARIABLE) or str(TIMEOUT_SECONDS)
+    if not (text.isdecimal() and 0 < int(text) < 10**8):
+        raise UserError(f"{TIMEOUT_VARIABLE}={text}: expected a whole number of seconds")
+    return timedelta(seconds=int(text))
 
 
 @dataclass
@@ -65,9 +63,6 @@ class World:
 
     def mean(self, tensor: Tensor) -> Tensor:
         return self.sum(tensor).div_(self.size) if self.size > 1 else tensor
-
-    def any(self, flag: bool) -> bool:
-        return bool(self.sum(torch.tensor([int(flag)])))
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -102,27 +97,45 @@ class World:
         return self.gather(result)[0]
 
 
+def _start_group(backend: str) -> dist.Store | None:
+    """Returns the store that the ranks of a launched job share."""
+    if not launched():
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        return None
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout()))
+    store.set_timeout(timeout())
+    # torchrun's store outlives a group, and a restarted rank too.
+    store = dist.PrefixStore(
+        f"bundlerec/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_JOINS)}", store
+    )
+    os.environ.setdefault(
+        "GLOO_SOCKET_IFNAME", interface_to_peers(store, os.environ["MASTER_ADDR"], rank, size)
+    )
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout())
+    return store
+
+
 @contextmanager
-def join_world(device_setting: Device, needs_group: bool = False) -> Iterator[World]:
+def join_world(device_setting: Device, needs_group: bool = False, training: bool = False) -> Iterator[World]:
     """`needs_group` gives a lone process a group of one, which TorchRec and DeepSpeed require."""
-    device = choose_device(device_setting)
     if not (launched() or needs_group):
-        yield World(device)
+        yield World(choose_device(device_setting, training))
         return
 
-    owned = not dist.is_initialized()
-    if owned:
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        if launched():
-            dist.init_process_group(backend)
-        else:
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    world = World(
-        device, dist.get_rank(), dist.get_world_size(), _local_rank(), dist.new_group(backend="gloo")
-    )
+    device, owned = choose_device(device_setting, training), not dist.is_initialized()
+    store = _start_group("nccl" if device.type == "cuda" else "gloo") if owned else None
+    world = World(device, dist.get_rank(), dist.get_world_size(), local_rank())
+    world.host_group = dist.new_group(backend="gloo", timeout=timeout())
     try:
-        yield world
+        with ExitStack() as watching:
+            if store is not None and world.size > 1:
+                watching.enter_context(failing_together(store, world.rank))
+            yield world
+    except BaseException:
+        if owned and device.type == "cuda":  # destroying an NCCL group waits for the other ranks
+            dist.group.WORLD.abort()  # type: ignore[union-attr]
+        raise
     finally:
         # A gloo thread that is still releasing a collective's tensors when Python exits aborts the process.
         # Only dropping the last reference to a group waits for its threads, and libraries keep theirs. So

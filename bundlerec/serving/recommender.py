@@ -127,7 +127,9 @@ class Recommender:
             scorer = self._scorer(ranker, offer.relations) if new_bundles else ranking.scorer
             ranking = Ranker(scorer, offer.relations, allowed)
         if out and allowed is not None and not allowed.any():
-            raise UserError(f"allow=, deny= and unavailable= leave nothing to offer, so {out} was not written")
+            raise UserError(
+                f"allow=, deny= and unavailable= leave nothing to offer, so {out} was not written"
+            )
         if not ranking.scorer.serves_unseen_users and (items is not None or bundles is not None):
             raise UserError(
                 "this run's model serves only users that it trained on; pooled, bridge and joint take any"

@@ -5,7 +5,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from bundlerec.parallel.world import Device, World, choose_device, join_world
+from bundlerec.parallel.devices import Device, choose_device
+from bundlerec.parallel.world import World, join_world
 from bundlerec.serving.recommender import PathName, Recommender
 from bundlerec.serving.saved_model import SavedModel
 from bundlerec.settings import Settings

@@ -17,6 +17,7 @@ from bundlerec.parallel.world import World
 from bundlerec.storage import (
     check_files,
     describe_files,
+    fresh_folder,
     publish,
     read_manifest,
     save_tensors,
@@ -58,16 +59,16 @@ class Checkpoints:
         return piece.tensor[mine.start - piece.rows.start : mine.stop - piece.rows.start], mine.start
 
     def save(self, step: int, pieces: Sequence[Piece], progress: dict[str, Any]) -> None:
+        draft = self._world.on_main(lambda: fresh_folder(self._folder, "partial"))
         try:
-            self._write(self._folder / "partial", step, pieces, progress)
+            self._write(draft, step, pieces, progress)
         except (UserError, OSError):  # such as a full disk, which the half-written files should not keep full
-            self._world.on_main(lambda: shutil.rmtree(self._folder / "partial", ignore_errors=True))
+            self._world.on_main(lambda: shutil.rmtree(draft, ignore_errors=True))
             raise
 
     def _write(self, draft: Path, step: int, pieces: Sequence[Piece], progress: dict[str, Any]) -> None:
         world = self._world
         ends = world.gather([piece.rows.stop if piece.rows is not None else 0 for piece in pieces])
-        world.on_main(lambda: self._make_empty(draft))
         file, first_rows = draft / f"rank-{world.rank:05d}.safetensors", {}
         with world.together():
             tensors = {}
@@ -84,20 +85,20 @@ class Checkpoints:
             entry = describe_files([file])[file.name] | {"first_rows": first_rows}
         files = dict(world.gather((file.name, entry)))
 
+        if world.size > 1:
+            # Each reads what a rank half the job away wrote, which is on another node if there is one.
+            with world.together():
+                check_files(draft, dict([list(files.items())[(world.rank + world.size // 2) % world.size]]))
+
         def commit() -> None:
+            check_files(draft, files, verify=False)
             write_manifest(draft, "checkpoint", {"progress": progress}, files)
             publish(draft, self._folder / f"step-{step:012d}")
             for old in self.saved()[:-KEPT]:
                 # Renamed first, so that half of one is never taken for whole.
-                shutil.rmtree(old.rename(draft))
+                shutil.rmtree(old.rename(old.with_name(f"partial-{old.name}")))
 
         world.on_main(commit)
-
-    @staticmethod
-    def _make_empty(folder: Path) -> None:
-        if folder.exists():
-            shutil.rmtree(folder)
-        folder.mkdir(parents=True)
 
     def _verified(self, folder: Path) -> dict[str, Any]:
         world = self._world

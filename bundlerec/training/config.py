@@ -33,8 +33,8 @@ from bundlerec.evaluation.metrics import METRICS
 from bundlerec.evaluation.task import MIN_RETURNING_USERS, TEST_USERS
 from bundlerec.models import DEFAULT_MODEL, MODELS, model_class, model_config
 from bundlerec.models.base import ModelConfig
+from bundlerec.parallel.devices import Device
 from bundlerec.parallel.layout import Layout
-from bundlerec.parallel.world import Device
 from bundlerec.settings import Settings, plain_value
 
 GROUPS = ("model", "experiment")

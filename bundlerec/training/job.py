@@ -59,7 +59,7 @@ def run_job(
     with (
         ONE_JOB,
         stop.listening(),
-        join_world(config.device, layout.needs_group) as world,
+        join_world(config.device, layout.needs_group, training=learns) as world,
         ExitStack() as held,
     ):
         with world.together():

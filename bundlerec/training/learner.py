@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +19,9 @@ from bundlerec.models.base import LearnedConfig, Loss, Model, Plan, Step, Store,
 from bundlerec.models.scale import kept_whole
 from bundlerec.parallel.layout import Layout
 from bundlerec.parallel.optimizers import gradient_of
+from bundlerec.parallel.packing import Packed, once_per_node
 from bundlerec.parallel.store import FileStore
+from bundlerec.parallel.tables import Rows
 from bundlerec.parallel.world import World
 from bundlerec.randomness import torch_seeded
 from bundlerec.training.allocator import release_freed_memory
@@ -53,7 +56,7 @@ def _totals(losses: Mapping[str, Loss]) -> Tensor:
 
 def _sums_and_counts(losses: Mapping[str, Loss]) -> Tensor:
     totals = _totals(losses).detach().double()
-    counts = [totals.new_zeros(()) + loss.terms for loss in losses.values()]
+    counts = [n.double() if isinstance(n, Tensor) else totals.new_full((), n) for _, n in losses.values()]
     return torch.stack([totals, torch.stack(counts)])
 
 
@@ -67,14 +70,23 @@ class Learner:
         settled = config.settled(relations.user_bundle.pairs, self.model.sampled)
         self.tables, self.engine = layout.place(self.model, settled, seed, world)
 
-    def prepare(self, records: Records, step: Step) -> Plan:
-        """The sampling for this rank's part of a batch. It reads no weight, so it can run a step ahead."""
+    def plan(self, records: Records, step: Step) -> Plan:
+        """The sampling for this rank's part of a batch, on the host.
+
+        It reads no weight, so it can run ahead.
+        """
         parts = np.array_split(np.arange(len(records["user"])), self._layout.accumulate)
         plans = {
             str(number): self.model.plan(records if len(parts) == 1 else select(records, part), step)
             for number, part in enumerate(parts)
         }
-        return as_tensors(merged(plans), self.world.device)
+        rows, inputs = merged(plans)
+        wanted = {name: None if ids is None else Rows.of(np.asarray(ids)) for name, ids in rows.items()}
+        return Plan(wanted, as_tensors(inputs, torch.device("cpu")))
+
+    def prepare(self, records: Records, step: Step) -> Plan:
+        """The plan, on the device."""
+        return Packed.of(self.plan(records, step)).on(self.world.device)
 
     def _losses(self, rows: Mapping[str, Tensor], part: Mapping[str, Any], step: Step) -> dict[str, Loss]:
         narrow = self._layout.precision == "bf16"
@@ -83,7 +95,7 @@ class Learner:
             return self.model.losses(mine, part["inputs"], step)
 
     def step(self, plan: Plan, step: Step) -> StepLosses:
-        fetched = {name: self.tables.fetch(name, ids) for name, ids in plan.rows.items()}
+        fetched = self.tables.fetch(plan.rows)
         parts = list(plan.inputs.values())
         whole = len(parts) == 1
         # Micro-batches add their gradients up on copies, so that a fused optimizer steps once.
@@ -91,7 +103,7 @@ class Learner:
         # Each term's count over all ranks and parts must be known before any backward pass.
         with torch.set_grad_enabled(whole):
             losses = [self._losses(rows, part, step) for part in parts]
-        sums, counts = self.world.sum(torch.stack([_sums_and_counts(part) for part in losses]).sum(0))
+        sums, counts = self.world.sum(reduce(torch.add, map(_sums_and_counts, losses)))
         report = StepLosses(step.number + 1, list(losses[0]), sums / counts.clamp_(min=1))
         if self.world.size > 1 or self.tables.steps_in_backward:
             report.read()  # all ranks see the same sums, and stop here together
@@ -99,8 +111,8 @@ class Learner:
         for part in parts:
             totals = _totals(losses[0] if whole else self._losses(rows, part, step))
             self.engine.backward(totals @ (self.world.size / counts).to(totals))
-        for name in () if whole else fetched:
-            fetched[name].backward(gradient_of(rows[name]))
+        if not whole:
+            torch.autograd.backward(list(fetched.values()), [gradient_of(rows[name]) for name in fetched])
         self.engine.step()
         self.tables.step()
         return report
@@ -126,8 +138,12 @@ class Learner:
             adam.set_steps(steps)
 
     def _model_for(self, config: LearnedConfig, relations: Relations) -> Model:
-        with torch_seeded(self._seed):
-            return model_class(config.name)(config, relations)
+        def build() -> Model:
+            with torch_seeded(self._seed):
+                return model_class(config.name)(config, relations)
+
+        # A sampled model keeps its scales, priors and item graph on the host, and they grow with the ids.
+        return once_per_node(self.world, build, lambda model: model.sampled, relations.parts())
 
     @torch.no_grad()
     def export(

@@ -3,10 +3,9 @@
 import logging
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,12 +16,11 @@ from tqdm import tqdm
 
 from bundlerec.data.csr import Csr
 from bundlerec.data.dataset import Dataset
-from bundlerec.data.stream import batches, prefetched
 from bundlerec.errors import Stopped
 from bundlerec.evaluation.evaluator import Evaluator
 from bundlerec.evaluation.mixing import MixFitter, split_validation
 from bundlerec.evaluation.task import task_of
-from bundlerec.models.base import Plan, Step
+from bundlerec.models.base import Step
 from bundlerec.models.mixture import MIX, Mixture
 from bundlerec.models.scoring import Scorer
 from bundlerec.serving.saved_model import SavedModel
@@ -30,6 +28,7 @@ from bundlerec.training.checkpoints import Checkpoints
 from bundlerec.training.config import TrainConfig
 from bundlerec.training.copies import WeightCopies
 from bundlerec.training.learner import Learner, Piece, StepLosses
+from bundlerec.training.loading import Loader, Turn, usual_workers
 from bundlerec.training.monitoring import Curves, peak_memory
 from bundlerec.training.run_folder import CHECKPOINT_FOLDER, SCRATCH_FOLDER
 from bundlerec.training.stopping import StopSignal
@@ -115,9 +114,22 @@ class Loop:
 
     def run(self, curves: Curves, stop: StopSignal) -> None:
         """Train to the end, and leave the best weights in the learner."""
+        workers = self._config.parallel.workers
+        workers = usual_workers(self._world) if workers is None else workers
+        if workers:
+            log.info("%d loader workers for each rank", workers)
+        with closing(
+            Loader(self._learner, self._shards, self._batch_size, self._config.seed, workers)
+        ) as loader:
+            self._run_epochs(loader, curves, stop)
+        self._save_if_due(curves, stop, True)
+        self._copies.restore_best()
+        del self._copies  # twice the tables, which the final export has use for
+
+    def _run_epochs(self, loader: Loader, curves: Curves, stop: StopSignal) -> None:
         progress = self.progress
         while phase := self._phase():
-            self._train_epoch(phase, curves, stop)
+            self._train_epoch(loader, phase, curves, stop)
             self._copies.add_to_mean(progress.epoch)
             if self._recipe:
                 log.info("epoch %d of %d (%s)", progress.epoch, len(self._recipe.phases), phase)
@@ -127,9 +139,6 @@ class Loop:
                 self._validate(phase, curves)
             # The first checkpoint comes early, so that a folder that cannot take one is found out early.
             self._save_if_due(curves, stop, progress.epoch == 1)
-        self._save_if_due(curves, stop, True)
-        self._copies.restore_best()
-        del self._copies  # twice the tables, which the final export has use for
 
     def export(self, everyone: bool = True) -> Exported:
         """Unless it is for `everyone`, it can score only the validation users, and only as known users."""
@@ -144,17 +153,13 @@ class Loop:
             tensors[MIX] = scorer.weights = MixFitter(scorer, fitting, world).weights(unseen=everyone)
         return Exported(tensors, files, scorer, answers)
 
-    def _prepared_steps(self, phase: str) -> Iterator[tuple[Plan, Step, int]]:
-        progress, world, seed = self.progress, self._world, self._config.seed
-        stream = batches(
-            self._shards, self._batch_size, seed, progress.epoch, progress.offset, world.rank, world.size
-        )
-        count = -(-(self._epoch_records - progress.offset) // self._batch_size)
-        for number, batch in enumerate(islice(stream, count), progress.step):
-            step = Step(seed, number, phase)
-            yield self._learner.prepare(batch.records, step), step, batch.size
+    def _turns(self, phase: str) -> list[Turn]:
+        """What is left of the epoch."""
+        progress = self.progress
+        offsets = enumerate(range(progress.offset, self._epoch_records, self._batch_size), progress.step)
+        return [Turn(Step(self._config.seed, n, phase), progress.epoch, offset) for n, offset in offsets]
 
-    def _train_epoch(self, phase: str, curves: Curves, stop: StopSignal) -> None:
+    def _train_epoch(self, loader: Loader, phase: str, curves: Curves, stop: StopSignal) -> None:
         progress, world = self.progress, self._world
         bar = tqdm(
             desc=f"epoch {progress.epoch + 1}",
@@ -164,9 +169,10 @@ class Loop:
             leave=False,
             disable=None if self._config.progress and world.is_main else True,
         )
-        with bar, closing(prefetched(self._prepared_steps(phase))) as steps:
+        with bar, closing(loader.plans(turns := self._turns(phase))) as plans:
             began = time.monotonic()
-            for plan, step, size in steps:
+            for plan, (step, _, offset) in zip(plans, turns, strict=True):
+                size = min(self._batch_size, self._shards.records - offset)
                 self._unread.append(self._learner.step(plan, step))
                 progress.step += 1
                 progress.offset += size

@@ -13,7 +13,8 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 
 from bundlerec.errors import DivergedError, UserError
-from bundlerec.parallel.world import Device, join_world
+from bundlerec.parallel.devices import Device
+from bundlerec.parallel.world import join_world
 from bundlerec.training.config import check_overrides, compose_config, parse_override, running_hydra
 from bundlerec.training.job import train
 
