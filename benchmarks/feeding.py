@@ -19,12 +19,13 @@ from benchmarks.steps import learner_of, learner_steps
 from benchmarks.support import in_new_process
 from bundlerec.data.dataset import write_dataset
 from bundlerec.data.generated import ShopShape, generate_shop
-from bundlerec.data.prepare import open_dataset
-from bundlerec.evaluation.topk import Ranker
+from bundlerec.data.opening import open_dataset
 from bundlerec.models.base import Step
-from bundlerec.models.scoring import Query
 from bundlerec.parallel.devices import choose_device
 from bundlerec.parallel.world import World
+from bundlerec.ranking.catalogue import Catalogue
+from bundlerec.ranking.pipeline import Pipeline
+from bundlerec.ranking.query import Query
 from bundlerec.training.allocator import reusing_memory
 from bundlerec.training.loading import Loader, Turn
 from tests import simulated
@@ -59,7 +60,7 @@ def all_costs(run):
             learner = learner_of(dataset, World(choose_device("auto")), [f"model.graph={graph}"])
             found[graph] = costs(learner_steps(learner, dataset, workers=0).__next__)
         model = bundlerec.load(run)
-        ranker = Ranker(model.scorer, now := model.shop.at("now"))
+        ranker = Pipeline(model.scorer, Catalogue.of_bundles(now := model.dataset.at("now")))
         return found | {
             "ranking a chunk of users": costs(lambda: ranker.rank(Query.for_users(users, now), 20)),
             "generating 10 items for a chunk": costs(lambda: model.generate(users, size=10)),

@@ -21,11 +21,12 @@ import torch
 import bundlerec
 from benchmarks.steps import learner_of, learner_steps, timed
 from benchmarks.support import Targets, describe_machine, in_new_process, with_peak_memory
-from bundlerec.data.dataset import Dataset, write_dataset
+from bundlerec.data.dataset import write_dataset
 from bundlerec.data.generated import ShopShape, generate_shop
-from bundlerec.models.clusters import Clusters, nearest_among
+from bundlerec.data.prepared import PreparedDataset
+from bundlerec.models.bridge.clusters import Clusters, nearest_among
 from bundlerec.parallel.world import join_world
-from bundlerec.training.config import compose_config
+from bundlerec.training.composing import compose_config
 from tests.ranks import on_ranks
 
 # Draws repeat, so these give 5.1 and 51 million distinct interactions.
@@ -51,7 +52,7 @@ def prepare(shape, folder):
 
 def cluster_seconds(data):
     """Building the item graph, once; and finding 1,000 anchors' clusters, as steps do with their own rows."""
-    relations, began = Dataset(data, verify=False).shop.relations, time.perf_counter()
+    relations, began = PreparedDataset(data, verify=False).dataset.interactions, time.perf_counter()
     clusters = Clusters(relations, 1, 16, sampled=True)
     building = time.perf_counter() - began
     anchors, vectors = relations.user_item.indices[:1000].astype(int), torch.randn(relations.items, 64)
@@ -76,7 +77,7 @@ def loopback_bytes():
 
 def step_figures(data, settings):
     on_own_core()
-    dataset = Dataset(data, verify=False)
+    dataset = PreparedDataset(data, verify=False)
     with join_world("cpu") as world:
         compose_config(settings).parallel.resolved().import_libraries(world)
         before = own_megabytes()

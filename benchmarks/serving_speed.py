@@ -11,9 +11,10 @@ import bundlerec
 from benchmarks.support import BUNDLEREC, in_new_process, timed_process
 from bundlerec.data.csr import Csr
 from bundlerec.evaluation.evaluator import Evaluator
-from bundlerec.models.scoring import Query
+from bundlerec.evaluation.task import Task
 from bundlerec.parallel.devices import choose_device
 from bundlerec.parallel.world import World
+from bundlerec.ranking.query import Query
 from bundlerec.training.monitoring import peak_memory
 
 DECODED_USERS, K = 500, 20
@@ -35,7 +36,7 @@ def ranking_figures(run):
     one_user = statistics.median(
         timeit.timeit(lambda u=user: model.recommend(u, K), number=1) for user in range(1000)
     )
-    peak, now = peak_memory(World(torch.device("cpu")))["host_mb"], model.shop.at("now")
+    peak, now = peak_memory(World(torch.device("cpu")))["host_mb"], model.dataset.at("now")
     users, bundles = (
         model.scorer.users(Query.for_users(np.arange(now.users), now)),
         model.scorer.vectors("bundle"),
@@ -46,10 +47,12 @@ def ranking_figures(run):
 def evaluation_seconds(run):
     """Every user is ranked and judged, whether or not they have a held-out bundle of their own."""
     model = bundlerec.load(run)
-    relations, world = model.shop.relations, World(choose_device("auto"))
+    relations, world = model.dataset.interactions, World(choose_device("auto"))
     answers = Csr.from_padded(np.zeros((relations.users, 1), int), relations.bundles)
     return median_seconds(
-        lambda: Evaluator(relations, answers | model.shop.held_out["test"], world).measure(model.scorer)
+        lambda: Evaluator(Task(relations, answers | model.dataset.held_out["test"]), world).measure(
+            model.scorer
+        )
     )
 
 
@@ -74,7 +77,7 @@ def decoding(options, targets):
     """The usual form runs the decoder over the whole prefix again for each item."""
     model = bundlerec.load(trained(options, "model=joint")[0])
     users, decoder = (
-        model.shop.ids["user"].ids[:DECODED_USERS].to_pylist(),
+        model.dataset.ids["user"].ids[:DECODED_USERS].to_pylist(),
         model.scorer.heads["bridge"].decoder,
     )
     for size in (10, 50):

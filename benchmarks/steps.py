@@ -8,12 +8,13 @@ from contextlib import closing
 import numpy as np
 import torch
 
-from bundlerec.data.prepare import open_dataset
+from bundlerec.data.opening import open_dataset
 from bundlerec.models.base import Step
+from bundlerec.models.common.negatives import draw_non_members
 from bundlerec.parallel.devices import choose_device
 from bundlerec.parallel.world import World
 from bundlerec.training.allocator import reusing_memory
-from bundlerec.training.config import compose_config
+from bundlerec.training.composing import compose_config
 from bundlerec.training.learner import Learner
 from bundlerec.training.loading import Loader, Turn, usual_workers
 from bundlerec.training.monitoring import peak_memory
@@ -26,7 +27,7 @@ def usual_steps(dataset, world, baseline, overrides, seed=0):
     torch.manual_seed(seed)
     config, relations, rng = (
         compose_config(overrides).model,
-        dataset.shop.relations,
+        dataset.dataset.interactions,
         np.random.default_rng(seed),
     )
     model = baseline(relations, config).to(world.device)
@@ -41,7 +42,7 @@ def usual_steps(dataset, world, baseline, overrides, seed=0):
             triples = (
                 users[rows],
                 sales.indices[rows],
-                sales.draw_non_member(users[rows], rng.random(len(rows))),
+                draw_non_members(sales[users[rows]], rng.random(len(rows))),
             )
             adam.zero_grad()
             model.loss(*(torch.as_tensor(ids, device=world.device) for ids in triples)).backward()
@@ -64,7 +65,7 @@ def learner_steps(learner, dataset, workers=None):
 
 def learner_of(dataset, world, overrides):
     config = compose_config(overrides)
-    return Learner(config.model, dataset.shop.training, config.parallel.resolved(), 0, world)
+    return Learner(config.model, dataset.dataset.training, config.parallel.resolved(), 0, world)
 
 
 def our_steps(dataset, world, overrides):

@@ -16,12 +16,13 @@ from benchmarks.steps import learner_of, learner_steps, our_steps, step_seconds,
 from benchmarks.support import BUNDLEREC, in_new_process, timed_process
 from benchmarks.usual_bgcn import UsualBgcn
 from benchmarks.usual_crosscbr import UsualCrossCbr
-from bundlerec.data.prepare import open_dataset
+from bundlerec.data.opening import open_dataset
 from bundlerec.evaluation.evaluator import Evaluator
-from bundlerec.models.layers import Dropout
-from bundlerec.models.scoring import VectorScorer
+from bundlerec.evaluation.task import Task
+from bundlerec.models.common.layers import Dropout
 from bundlerec.parallel.devices import choose_device
 from bundlerec.parallel.world import World
+from bundlerec.ranking.scorer import VectorScorer
 
 AUTHORS = ["experiment=bgcn_authors"]
 TARGET_RECALL = 0.24
@@ -32,7 +33,7 @@ def usual_seconds_to_target(data, seed):
     """Training and validation after every epoch. Building the graphs is included."""
     dataset, world = open_dataset(data), World(choose_device("auto"))
     evaluator, began = (
-        Evaluator(dataset.shop.relations, dataset.shop.held_out["valid"], world),
+        Evaluator(Task(dataset.dataset.interactions, dataset.dataset.held_out["valid"]), world),
         time.perf_counter(),
     )
     for epoch, model in zip(
@@ -41,7 +42,9 @@ def usual_seconds_to_target(data, seed):
         strict=False,
     ):
         with torch.no_grad():
-            recall = evaluator.measure(VectorScorer(dataset.shop.relations, *model.eval()()))["recall@20"]
+            recall = evaluator.measure(VectorScorer(dataset.dataset.interactions, *model.eval()()))[
+                "recall@20"
+            ]
         if recall >= TARGET_RECALL:
             return time.perf_counter() - began, epoch
     raise SystemExit(f"the baseline did not reach {TARGET_RECALL} in {MAX_EPOCHS} epochs")

@@ -8,11 +8,12 @@ import torch
 
 import bundlerec
 from bundlerec.evaluation.evaluator import Evaluator
-from bundlerec.models.clusters import Clusters
-from bundlerec.models.layers import unit_rows
-from bundlerec.models.scoring import Query
+from bundlerec.evaluation.task import Task
+from bundlerec.models.bridge.clusters import Clusters
+from bundlerec.models.common.layers import unit_rows
+from bundlerec.models.saved import SavedModel
 from bundlerec.parallel.world import World
-from bundlerec.serving.saved_model import SavedModel
+from bundlerec.ranking.query import Query
 
 GENERATED_ITEMS = 10
 
@@ -36,15 +37,15 @@ def similarity(run):
     """The same weights, ranking by Jaccard and cosine to the decoded bundle."""
     world = World(torch.device("cpu"))
     model = SavedModel.load(run, world.device)
-    shop, config = model.shop, model.config.model_copy(update={"retrieval": "similarity"})
-    clusters = Clusters(shop.relations, config.graph_layers, config.max_neighbours, sampled=False)
+    shop, config = model.dataset, model.config.model_copy(update={"retrieval": "similarity"})
+    clusters = Clusters(shop.interactions, config.graph_layers, config.max_neighbours, sampled=False)
     model.tensors["unit_items"], model.config = unit_rows(clusters.summed(model.tensors["items"])), config
-    scorer = model.scorer(shop.relations)
-    return {"similarity": Evaluator(shop.relations, shop.held_out["test"], world).measure(scorer)}
+    scorer = model.scorer(shop.interactions)
+    return {"similarity": Evaluator(Task(shop.interactions, shop.held_out["test"]), world).measure(scorer)}
 
 
 def _quality(shop, users, items):
-    wanted = shop.held_out["test"][users] @ shop.relations.bundle_item
+    wanted = shop.held_out["test"][users] @ shop.interactions.bundle_item
     return {
         "in_held_out": wanted.contains(np.arange(len(users))[:, None], items).mean(),
         "distinct_items": len(np.unique(items)),
@@ -55,7 +56,7 @@ def _quality(shop, users, items):
 def generation(run):
     """Of ten generated items that are new to a test user, the share that lie in their test bundles."""
     model = bundlerec.load(run)
-    shop, relations = model.shop, model.shop.relations
+    shop, relations = model.dataset, model.dataset.interactions
     users = np.flatnonzero(shop.held_out["test"].lengths)
     request = {
         "users": shop.ids["user"].ids_of(users).to_pylist(),
@@ -96,27 +97,12 @@ WITHOUT = {"w/o Inst": "model.instruction_share=0", "w/o Gen": "model.generator=
 
 YOUSHU = {
     "joint": Trial("youshu", "model=joint", extras=("heads", "generation")),
-    "pooled": Trial(
-        "youshu",
-        "model=pooled",
-    ),
+    "pooled": Trial("youshu", "model=pooled"),
     "bridge": Trial("youshu", "model=bridge", extras=("similarity", "generation")),
-    **{
-        name: Trial(
-            "youshu",
-            f"model={name}",
-        )
-        for name in ("crosscbr", "bgcn", "lightgcn", "mfbpr")
-    },
+    **{name: Trial("youshu", f"model={name}") for name in ("crosscbr", "bgcn", "lightgcn", "mfbpr")},
 }
 MEAL = {name: Trial("meal", f"model={name}") for name in ("joint", "pooled", "bridge", "bgcn")}
-COLD = {
-    name: Trial(
-        "youshu-cold",
-        f"model={name}",
-    )
-    for name in ("joint", "pooled", "overlap")
-}
+COLD = {name: Trial("youshu-cold", f"model={name}") for name in ("joint", "pooled", "overlap")}
 LEAKED = {
     data: {
         "authors' targets": Trial(data, AUTHORS),

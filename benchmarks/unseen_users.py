@@ -12,8 +12,8 @@ import numpy as np
 import bundlerec
 from benchmarks.support import Targets
 from bundlerec.data.dataset import write_dataset
-from bundlerec.data.prepare import open_dataset
-from bundlerec.data.relations import Relations
+from bundlerec.data.interactions import Interactions
+from bundlerec.data.opening import open_dataset
 from bundlerec.randomness import generator
 
 LEFT_OUT_SHARE = 0.2
@@ -23,10 +23,10 @@ def without(shop, users):
     def kept(pairs):
         return pairs.keep(~np.isin(pairs.row_ids(), users))
 
-    relations = shop.relations
+    relations = shop.interactions
     return replace(
         shop,
-        relations=Relations.build(
+        interactions=Interactions.build(
             kept(relations.user_bundle), kept(relations.user_item), relations.bundle_item
         ),
         held_out={split: kept(pairs) for split, pairs in shop.held_out.items()},
@@ -40,7 +40,7 @@ def recall(shop, users, recommend):
     recalls = []
     for user in users:
         history = {
-            kind + "s": ids(kind, getattr(shop.relations, f"user_{kind}"), user)
+            kind + "s": ids(kind, getattr(shop.interactions, f"user_{kind}"), user)
             for kind in ("bundle", "item")
         }
         wanted = ids("bundle", shop.held_out["test"], user)
@@ -51,7 +51,7 @@ def recall(shop, users, recommend):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/unseen"))
-    out, shop, targets = parser.parse_args().out, open_dataset("youshu").shop, Targets()
+    out, shop, targets = parser.parse_args().out, open_dataset("youshu").dataset, Targets()
     tested = np.flatnonzero(shop.held_out["test"].lengths)
     users = generator("unseen").permutation(tested)[: round(LEFT_OUT_SHARE * len(tested))]
     if not (out / "fewer").exists():

@@ -8,7 +8,7 @@ from pathlib import Path
 import bundlerec
 from benchmarks.shops import data_of
 from benchmarks.support import BUNDLEREC, in_new_process, timed_process
-from bundlerec.data.prepare import open_dataset
+from bundlerec.data.opening import open_dataset
 
 BASELINE = "popularity"
 # A whole run's length depends on when it stops, so every model gets the same short one.
@@ -28,7 +28,7 @@ SHARED_BY_RANKS = ("train", "evaluate", "recommend")
 
 def requests(model, data, folder):
     """For each verb that the model has, its settings."""
-    ids, run = open_dataset(data, verify=False).shop.ids, folder / "run"
+    ids, run = open_dataset(data, verify=False).dataset.ids, folder / "run"
     users, out = ids["user"].ids.to_pylist(), folder / "out.parquet"
     asked = {
         "train": {"model": model, "data": data, "out": run, **TRAINING},

@@ -7,16 +7,16 @@ from bundlerec.errors import Stopped, UserError
 
 if TYPE_CHECKING:
     from bundlerec.data.generated_export import demo_export
-    from bundlerec.demonstration import demo
-    from bundlerec.diagnosis import doctor
-    from bundlerec.evaluation.checking import check
-    from bundlerec.evaluation.comparison import compare
     from bundlerec.evaluation.inspection import inspect
     from bundlerec.importing.job import import_data
+    from bundlerec.jobs.demo import demo
+    from bundlerec.jobs.doctor import doctor
+    from bundlerec.jobs.refit import refit
+    from bundlerec.jobs.sweep import sweep
+    from bundlerec.jobs.train import train
+    from bundlerec.reporting.checking import check
+    from bundlerec.reporting.comparison import compare
     from bundlerec.serving.verbs import evaluate, explain, generate, load, recommend, similar, vectors
-    from bundlerec.training.job import train
-    from bundlerec.training.refit import refit
-    from bundlerec.training.sweeps import sweep
 
 __all__ = [
     "Stopped",
@@ -42,11 +42,11 @@ __all__ = [
 
 # The verbs are imported on first use, so that `bundlerec --help` does not wait for torch.
 _MODULE_OF = {
-    "check": "evaluation.checking",
-    "compare": "evaluation.comparison",
-    "demo": "demonstration",
+    "check": "reporting.checking",
+    "compare": "reporting.comparison",
+    "demo": "jobs.demo",
     "demo_export": "data.generated_export",
-    "doctor": "diagnosis",
+    "doctor": "jobs.doctor",
     "evaluate": "serving.verbs",
     "explain": "serving.verbs",
     "generate": "serving.verbs",
@@ -54,10 +54,10 @@ _MODULE_OF = {
     "inspect": "evaluation.inspection",
     "load": "serving.verbs",
     "recommend": "serving.verbs",
-    "refit": "training.refit",
+    "refit": "jobs.refit",
     "similar": "serving.verbs",
-    "sweep": "training.sweeps",
-    "train": "training.job",
+    "sweep": "jobs.sweep",
+    "train": "jobs.train",
     "vectors": "serving.verbs",
 }
 

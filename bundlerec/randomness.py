@@ -23,7 +23,7 @@ def _word(key: int | str) -> int:
 
 
 def generator(*keys: int | str) -> np.random.Generator:
-    """A stream of numbers that belongs to these keys."""
+    """A NumPy generator that belongs to these keys, such as `(step.seed, step.number, "negatives")`."""
     # SeedSequence ignores trailing zeros; the count keeps (1,) apart from (1, 0).
     return np.random.default_rng([len(keys), *map(_word, keys)])
 
@@ -52,12 +52,12 @@ def _absorb(state: np.ndarray, key: Key) -> np.ndarray:
 
 
 def hashed(*keys: Key) -> np.ndarray:
-    """64 random bits for each element of the keys, which broadcast together."""
+    """64 random bits for each element of the keys: numbers, names, or arrays that broadcast together."""
     return reduce(_absorb, keys, np.zeros(1, np.uint64))
 
 
 def uniform(*keys: Key) -> np.ndarray:
-    """A number in [0, 1) for each element of the keys."""
+    """A number in [0, 1) for each element of the keys, as `hashed` takes them."""
     return (hashed(*keys) >> 11) * 2.0**-53
 
 
@@ -82,4 +82,5 @@ def hashed_on_device(*keys: int | str | Tensor) -> Tensor:
 
 
 def uniform_on_device(*keys: int | str | Tensor) -> Tensor:
+    """`uniform`, in the broadcast shape of the keys, at least one of which is a tensor."""
     return _down(hashed_on_device(*keys), 11).double().mul_(2.0**-53)

@@ -1,5 +1,6 @@
 """The base of every typed config."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -46,3 +47,10 @@ class Settings(BaseModel):
                 yield from value.described(f"{prefix}{name}.")
             else:
                 yield prefix + name, value, type(self).model_fields[name].description or ""
+
+
+def default(config: type[Settings], name: str, value: Any) -> Any:
+    """An inherited field with another default. It keeps its bounds and its description."""
+    field = copy.copy(config.model_fields[name])
+    field.default = value
+    return field

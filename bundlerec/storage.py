@@ -16,6 +16,7 @@ from filelock import FileLock
 from safetensors import SafetensorError
 
 from bundlerec.errors import NewerFormatError, UserError
+from bundlerec.formats import FORMAT_VERSIONS, migrated
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,8 +25,6 @@ MANIFEST, METRICS_FILE, MODEL_FOLDER = "manifest.json", "metrics.json", "model"
 SCRATCH_LOCK = ".scratch-lock"
 SWEPT_LEVELS = 3  # a killed import may have started before the parents of its `out` existed
 ROWS = "rows"  # the one tensor of a file that several ranks wrote
-# Raising a version needs a migration: what a release has stored must open in every later one.
-FORMAT_VERSIONS = {"data set": 1, "checkpoint": 1, "model": 1}
 
 
 def checksum(file: Path) -> str:
@@ -163,10 +162,10 @@ def read_manifest(
     manifest = read_json(folder / MANIFEST)
     if not isinstance(manifest, dict) or manifest.get("kind") != kind:
         raise UserError(f"{folder / MANIFEST} does not describe a bundlerec {kind}")
-    if manifest.get("version") != FORMAT_VERSIONS[kind]:
+    if manifest.get("version") not in range(1, FORMAT_VERSIONS[kind] + 1):
         raise NewerFormatError(
             f"{folder / MANIFEST} has {kind} format {manifest.get('version')}, and this bundlerec reads "
-            f"format {FORMAT_VERSIONS[kind]}: upgrade bundlerec"
+            f"up to format {FORMAT_VERSIONS[kind]}: upgrade bundlerec"
         )
     if manifest.pop("sha256", None) != _digest(manifest):
         raise UserError(f"{folder / MANIFEST} was altered: it does not match its own checksum")
@@ -174,7 +173,7 @@ def read_manifest(
         if Path(name).name != name or name in ("", "..", MANIFEST):
             raise UserError(f"{folder / MANIFEST} names a file outside its folder: {name}")
     check_files(folder, {name: file for name, file in manifest["files"].items() if wanted(name)}, verify)
-    return manifest
+    return migrated(manifest)
 
 
 def check_files(folder: Path, files: Mapping[str, Any], verify: bool = True) -> None:

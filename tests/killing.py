@@ -18,11 +18,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from bundlerec.data.dataset import Dataset
+from bundlerec.data.prepared import PreparedDataset
+from bundlerec.jobs import train
 from bundlerec.parallel.extras import require
 from bundlerec.parallel.network import LOOPBACK
-from bundlerec.training import checkpoints, job, loop
-from bundlerec.training.config import compose_config
+from bundlerec.training import checkpoints, loop
+from bundlerec.training.composing import compose_config
 
 KILLS = 20
 # The functions inside which a rank dies, and within how many calls of any kind from their start.
@@ -32,7 +33,7 @@ MOMENTS = {
     "checkpoint": (checkpoints.Checkpoints._write, 2500),
     "commit": (checkpoints.publish, 40),
     "loading": (checkpoints.Checkpoints.load, 500),
-    "saving the model": (job.SavedModel.save, 500),
+    "saving the model": (train.SavedModel.save, 500),
 }
 
 
@@ -54,7 +55,7 @@ def rank_main(rank, store, out, config, death):
     dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
     if death:
         die_inside(*death)
-    job.run_job(config, "data", partial(Dataset, Path(os.environ["DATA"])), out)
+    train.run_job(config, "data", partial(PreparedDataset, Path(os.environ["DATA"])), out)
 
 
 def main(folder, *settings):

@@ -16,9 +16,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import bundlerec
 from bundlerec.data.csr import Csr
-from bundlerec.data.dataset import Dataset
 from bundlerec.data.generated import ShopShape
-from bundlerec.data.relations import Relations
+from bundlerec.data.interactions import Interactions
+from bundlerec.data.prepared import PreparedDataset
 from bundlerec.models import MODELS
 from bundlerec.models.base import LearnedConfig
 
@@ -70,15 +70,15 @@ def sparse(matrix):
 def imported(**settings):
     with tempfile.TemporaryDirectory() as folder:
         bundlerec.import_data(**settings, out=Path(folder, "data"))
-        return Dataset(Path(folder, "data")).shop
+        return PreparedDataset(Path(folder, "data")).dataset
 
 
 def pairs_of(shop, name):
     """A relation or a side, in the shop's own ids."""
     relation, rows, columns = {
-        "train": (shop.relations.user_bundle, "user", "bundle"),
-        "user_item": (shop.relations.user_item, "user", "item"),
-        "bundle_item": (shop.relations.bundle_item, "bundle", "item"),
+        "train": (shop.interactions.user_bundle, "user", "bundle"),
+        "user_item": (shop.interactions.user_item, "user", "item"),
+        "bundle_item": (shop.interactions.bundle_item, "bundle", "item"),
         **{split: (pairs, "user", "bundle") for split, pairs in shop.held_out.items()},
         **{f"{split} items": (pairs, "user", "item") for split, pairs in shop.held_items.items()},
     }[name]
@@ -92,7 +92,7 @@ def awkward_relations(seed=0, users=9, bundles=8, items=12):
     x, y, z = (rng.random(shape) < 0.35 for shape in [(users, bundles), (users, items), (bundles, items)])
     x[0] = y[0] = z[0] = z[1] = z[:, 0] = z[:, 1] = y[:, 1] = False
     z[1, 0] = True
-    return Relations.build(sparse(x), sparse(y), sparse(z))
+    return Interactions.build(sparse(x), sparse(y), sparse(z))
 
 
 def records_of(relations):
@@ -116,7 +116,7 @@ def scrambled(model_class, config, relations):
 
 
 def write_benchmark_files(shop, folder):
-    relations = shop.relations
+    relations = shop.interactions
     folder.mkdir(parents=True)
     (folder / "shop_data_size.txt").write_text(f"{relations.users}\t{relations.bundles}\t{relations.items}\n")
     for name, relation in {

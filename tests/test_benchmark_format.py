@@ -3,8 +3,8 @@ import re
 import pytest
 
 from bundlerec import UserError
-from bundlerec.data.prepare import open_dataset
-from bundlerec.data.relations import NAMES
+from bundlerec.data.interactions import NAMES
+from bundlerec.data.opening import open_dataset
 from tests.support import dense, public_data
 
 SAVED_AS = {
@@ -23,9 +23,9 @@ SAVED_AS = {
 
 
 def test_the_files_become_the_same_relations(files, shop):
-    read = open_dataset(str(files)).shop
+    read = open_dataset(str(files)).dataset
     for name in NAMES:
-        assert (dense(getattr(read.relations, name)) == dense(getattr(shop.relations, name))).all()
+        assert (dense(getattr(read.interactions, name)) == dense(getattr(shop.interactions, name))).all()
     for split, relation in shop.held_out.items():
         assert (dense(read.held_out[split]) == dense(relation)).all()
 
@@ -77,8 +77,8 @@ def test_bad_files_are_named(files, cache, name, content, message):
 
 def test_youshu_has_its_published_size():
     public_data("youshu")
-    shop = open_dataset("youshu").shop
-    relations = shop.relations
+    shop = open_dataset("youshu").dataset
+    relations = shop.interactions
     assert (relations.users, relations.bundles, relations.items) == (8039, 4771, 32770)
     assert relations.user_item.pairs == 138_515
     assert relations.user_bundle.pairs + sum(pairs.pairs for pairs in shop.held_out.values()) == 49_351

@@ -7,9 +7,11 @@ import torch.nn.functional as F
 
 from bundlerec import UserError
 from bundlerec.graph import adjacency
-from bundlerec.models.base import Step, Store
-from bundlerec.models.bgcn import Bgcn, BgcnConfig
-from bundlerec.models.layers import Dropout
+from bundlerec.models.base import Step
+from bundlerec.models.bgcn.config import BgcnConfig
+from bundlerec.models.bgcn.model import Bgcn
+from bundlerec.models.common.layers import Dropout
+from bundlerec.tensors.tables import Store
 from tests.support import awkward_relations, dense
 
 PRINTED = {"normalisation": "mean", "carry": False, "unit_length": False}
@@ -70,7 +72,7 @@ def transcription(model, rows, inputs):
 
     loss = 0
     for user, (positive, *negatives) in zip(
-        inputs["users"], model.compared(inputs, STEP)[0].tolist(), strict=True
+        inputs.users, model.compared(inputs, STEP)[0].tolist(), strict=True
     ):
         if config.loss == "softmax":
             loss = loss - (scores[user, [positive, *negatives]] / config.temperature).log_softmax(0)[0]
@@ -118,7 +120,7 @@ def test_scores_loss_and_gradients(form, switch):
         name: torch.randn(spec.rows, spec.width, requires_grad=True) for name, spec in model.tables.items()
     }
     records = {"user": relations.user_bundle.row_ids(), "bundle": relations.user_bundle.indices}
-    inputs = {name: torch.as_tensor(array) for name, array in model.plan(records, STEP).inputs.items()}
+    inputs = model.plan(records, STEP).inputs
 
     scores, expected = transcription(model, rows, inputs)
     loss = sum(term.total for term in model.losses(rows, inputs, STEP).values())

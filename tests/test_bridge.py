@@ -8,14 +8,16 @@ from hypothesis import strategies as st
 
 from bundlerec.graph import cooccurrence as cooccurrence_module
 from bundlerec.graph.cooccurrence import cooccurrence
-from bundlerec.models.base import Step, Store, as_tensors
-from bundlerec.models.bridge import Bridge
-from bundlerec.models.clusters import nearest_items
-from bundlerec.models.history import hide_bundles, sample_rows
-from bundlerec.models.layers import unit_rows
-from bundlerec.models.retrieval import Similarity
-from bundlerec.models.scoring import Query
-from bundlerec.training.config import compose_config
+from bundlerec.models.base import Step
+from bundlerec.models.bridge.clusters import nearest_items
+from bundlerec.models.bridge.model import Bridge
+from bundlerec.models.bridge.similarity import Similarity
+from bundlerec.models.common.history import hide_bundles, sample_rows
+from bundlerec.models.common.layers import unit_rows
+from bundlerec.ranking.query import Query
+from bundlerec.tensors.operations import as_tensors
+from bundlerec.tensors.tables import Store
+from bundlerec.training.composing import compose_config
 from tests.support import awkward_relations, dense, records_of, scrambled, sparse
 
 STEP = Step(0, 3, "training")
@@ -45,7 +47,7 @@ def light_gcn(relations, items, layers):
 def test_clustering_is_the_printed_equations():
     model, rows, inputs = prepared("printed")
     unit, counts = light_gcn(model.relations, rows["items"], 2)
-    i, j, other = inputs["triples"].T
+    i, j, other = inputs.clusters.triples.T
     assert (
         len(i)
         and (counts[i, j] > 0).all()
@@ -63,7 +65,7 @@ def test_instructions_are_clusters_round_an_item_of_the_history():
     model, rows, inputs = prepared("printed")
     unit = light_gcn(model.relations, rows["items"], 2)[0]
     targets = model._targets(model.clusters.summed(rows["items"]), inputs)
-    for target, context in zip(targets.tolist(), inputs["context"].tolist(), strict=True):
+    for target, context in zip(targets.tolist(), inputs.examples.context.tolist(), strict=True):
         cluster, history = [i for i in target if i >= 0], [i for i in context if i >= 0]
         assert cluster[0] in history
         assert 1 < len(cluster) < max(len(history), 3)
@@ -73,8 +75,10 @@ def test_instructions_are_clusters_round_an_item_of_the_history():
 def chances_by_hand(model, rows, inputs, row, prefix):
     """The chance of each item, and last of the end token, after one row's prefix. No batching or padding."""
     network, items = model.network, rows["items"]
-    bundles = network.catalogue and network.catalogue.bundles(rows, inputs, None)
-    memory = network.encode(items, bundles, items[inputs["context"]], inputs)
+    bundles = network.tower and model.softmax.vectors(network.tower, rows, None, None, None)
+    memory = network.encode(
+        items, bundles, inputs.examples.context, items[inputs.examples.context], inputs.history
+    )
     memory = memory.select(torch.tensor([row]))
     query, pointers, stop = (x[0, -1] for x in network.generator.decode(items[prefix][None], memory))
     weights = list((items @ query + network.prior).exp())
@@ -89,7 +93,7 @@ def chances_by_hand(model, rows, inputs, row, prefix):
 def test_the_generation_loss_is_the_cross_entropy_of_each_step(form, max_size):
     model, rows, inputs = prepared(form, f"model.max_size={max_size}", "model.own_dropout=0")
     targets, expected = model._targets(model.clusters.summed(rows["items"]), inputs), 0
-    for row, (padded, size) in enumerate(zip(targets.tolist(), inputs["sizes"].tolist(), strict=True)):
+    for row, (padded, size) in enumerate(zip(targets.tolist(), inputs.examples.sizes.tolist(), strict=True)):
         target, steps = [item for item in padded if item >= 0], []
         for done in range(len(target)):
             wanted = target[done : done + 1] if model.config.ordered_targets else target[done:]
@@ -109,9 +113,9 @@ def test_the_generation_loss_is_the_cross_entropy_of_each_step(form, max_size):
 def test_the_relaxed_ranking_loss():
     model, rows, inputs = prepared("authors")
     unit, size, expected = light_gcn(model.relations, rows["items"], 2)[0], model.network.usual_size, 0
-    for row in inputs["comparable"].nonzero()[:, 0]:
+    for row in inputs.examples.comparable.nonzero()[:, 0]:
         first, scores = chances_by_hand(model, rows, inputs, row, [])[:-1], []
-        for ids in inputs["compared"][row].chunk(2):
+        for ids in inputs.examples.compared[row].chunk(2):
             shared = (1 - (1 - first[ids[ids >= 0]]) ** size).sum()
             cosine = torch.cosine_similarity(first @ unit, unit[ids[ids >= 0]].sum(0), 0)
             scores.append(0.6 * shared / (size + (ids >= 0).sum() - shared) + 0.4 * cosine)
@@ -133,8 +137,8 @@ def test_each_of_the_three_losses_has_a_gradient(form):
 
 def test_a_sampled_softmax_approaches_the_full_one(shop):
     def loss(*settings):
-        model, rows, inputs = prepared("default", *settings, relations=shop.relations)
-        return model.losses(rows, inputs, STEP)["generation"].total.item(), len(inputs["candidates"].ids)
+        model, rows, inputs = prepared("default", *settings, relations=shop.interactions)
+        return model.losses(rows, inputs, STEP)["generation"].total.item(), len(inputs.sample.ids)
 
     (full, every), (sampled, some) = (
         loss("model.softmax=full"),

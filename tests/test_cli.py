@@ -46,7 +46,7 @@ def test_help_does_not_import_torch():
         ("{train} model.message_dropout=1", "model.message_dropout=1: input should be less than 1"),
         ("{train} model.levels=all", "model.levels=all: input should be 'both', 'item' or 'bundle'"),
         ("{train} parallel.tables=big", "parallel.tables=big"),
-        ("{train} monitor=[auc]", "choose among recall@1"),
+        ("{train} monitor=[auc]", "choose among recall@K"),
         ("train data={out}/nowhere out={out}", "is neither a folder nor a benchmark"),
         ("train data={data} out={run}/metrics.json/run", "metrics.json"),
         ("evaluate", "run= is required"),

@@ -20,12 +20,15 @@ HEADERS = [
     ),
     ("orders", "user=household_id,store_id,order=basket_id,item=product_id,time=transaction_timestamp"),
     ("user_item", "user=user_id:token,item=item_id:token,rating:float,time=timestamp:float"),
-    ("orders", "time=t_dat,user=customer_id,item=article_id,price,sales_channel_id"),
+    ("orders", "time=t_dat,user=customer_id,item=article_id,price=price,sales_channel_id"),
     (
         "orders",
         "order=id_order,user=id_customer,item=id_product,time=date_add,date_upd,quantity=product_quantity",
     ),
-    ("orders", "user=CustomerKey,customer_group_id,item=ProductKey,ProductCategoryID,order=SalesOrderNumber"),
+    (
+        "orders",
+        "user=CustomerKey,customer_group_id,item=ProductKey,category=ProductCategoryID,order=SalesOrderNumber",
+    ),
     ("orders", "user=CUSTOMERID,item=STOCKCODE,order=INVOICENO,time=INVOICEDATE,title=Description"),
     ("orders", "user=Customer E-mail,seller_email,item=seller-sku,quantity=qty_ordered,qty_refunded"),
     ("orders", "user=cust_no,staff_user_id,item=UPC,is_bundle,attribute_set_id,parent_item_id,new customer"),

@@ -13,13 +13,15 @@ import bundlerec
 from bundlerec import UserError
 from bundlerec.data.dataset import write_dataset
 from bundlerec.data.generated import generate_shop
-from bundlerec.data.relations import Relations
-from bundlerec.evaluation.mixing import MixFitter, split_validation
+from bundlerec.data.interactions import Interactions
+from bundlerec.evaluation.fitting import fitting_examples, split_validation
 from bundlerec.evaluation.slices import AMONG_NEVER_BOUGHT, by_slice
 from bundlerec.evaluation.task import Task
-from bundlerec.models.hints import OVERLAP_SCALE, Hints
-from bundlerec.models.mixture import Mixture
-from bundlerec.models.scoring import Query
+from bundlerec.ranking.catalogue import Catalogue
+from bundlerec.ranking.ensemble import Ensemble
+from bundlerec.ranking.features import OVERLAP_SCALE, RankingFeatures
+from bundlerec.ranking.pipeline import Pipeline
+from bundlerec.ranking.query import Query
 from tests.support import SMALL, awkward_relations, curves, dense, need, snapshot, sparse
 from tests.test_evaluation import WORLD, Given
 
@@ -31,27 +33,35 @@ def test_the_mix_recovers_planted_weights():
     sold = np.zeros((users, bundles))
     sold[0, :300] = 1
     truth = (1.5 * heads["strong"].matrix + 0.5 * heads["weak"].matrix).numpy()
-    answers = sparse(np.eye(bundles)[(truth + rng.gumbel(size=truth.shape)).argmax(1)])
-    relations = Relations.build(sparse(sold), sparse(np.ones((users, 1))), sparse(np.ones((bundles, 1))))
-    fitter = MixFitter(Mixture(heads, relations), answers, WORLD)
+    ground_truth = sparse(np.eye(bundles)[(truth + rng.gumbel(size=truth.shape)).argmax(1)])
+    relations = Interactions.build(sparse(sold), sparse(np.ones((users, 1))), sparse(np.ones((bundles, 1))))
+    ensemble = Ensemble(heads, relations)
+    ensemble.reranker.fit(examples := fitting_examples(ensemble, Task(relations, ground_truth), WORLD))
 
-    seen, unseen = fitter.weights().numpy()
+    seen, unseen = ensemble.reranker.weights.numpy()
     assert seen[:, :3] == pytest.approx(np.array([[1.5, 0.5, 0]] * 2), abs=0.15)
     assert unseen[0, 0] > 1 and not unseen[:, 1].any()
-    assert not fitter.weights(without="strong")[..., 0].any()
+    ensemble.reranker.fit(examples, without=0)
+    assert not ensemble.reranker.weights[..., 0].any()
 
 
 def test_each_kind_of_user_and_bundle_gets_its_own_mix():
-    relations = Relations.build(sparse([[1, 0], [0, 0]]), sparse(np.zeros((2, 1))), sparse(np.ones((2, 1))))
+    relations = Interactions.build(
+        sparse([[1, 0], [0, 0]]), sparse(np.zeros((2, 1))), sparse(np.ones((2, 1)))
+    )
     heads, weights = (
         {"a": Given([[1, 2], [3, 1]]), "b": Given([[0, 5], [2, 2]])},
         torch.arange(32.0).view(2, 2, 8),
     )
-    scores = Mixture(heads, relations, weights).scores(Query.for_users(np.arange(2), relations))
+    pipeline = Pipeline(Ensemble(heads, relations, weights), Catalogue.of_bundles(relations))
+    scores = pipeline.final_scores(query := Query.for_users(np.arange(2), relations))
+    torch.testing.assert_close(
+        pipeline.final_scores(query, torch.tensor([[1], [0]])), scores.flip(1).diag()[:, None]
+    )
     features = torch.stack(
         [
             *(head.matrix.log_softmax(1) + np.log(2) for head in heads.values()),
-            *Hints(relations)(Query.for_users(np.arange(2), relations), WORLD.device),
+            *RankingFeatures(relations)(Query.for_users(np.arange(2), relations), WORLD.device),
             torch.ones(2, 2),
         ],
         2,
@@ -59,7 +69,7 @@ def test_each_kind_of_user_and_bundle_gets_its_own_mix():
     torch.testing.assert_close(scores, (features * weights).sum(2))
 
 
-def test_hints():
+def test_ranking_features():
     relations = awkward_relations()
     x, y, z = map(dense, (relations.user_bundle, relations.user_item, relations.bundle_item))
     had, sizes, sales = y + x @ z > 0, z.sum(1).clip(min=1), x.sum(0)
@@ -72,12 +82,14 @@ def test_hints():
         OVERLAP_SCALE * had @ z.T / np.sqrt(sizes * had.sum(1, keepdims=True).clip(min=1)),
         *(v - v.mean() for v in (np.log1p(z.sum(1)), z @ np.log1p(y.sum(0)) / sizes, related / sizes)),
     ]
-    found = Hints(relations)(Query.for_users(np.arange(len(x)), relations), WORLD.device)
+    found = RankingFeatures(relations)(Query.for_users(np.arange(len(x)), relations), WORLD.device)
     np.testing.assert_allclose(np.stack(found), np.broadcast_arrays(*expected), atol=1e-5)
 
 
 def test_the_users_who_fit_the_mix_do_not_stop_the_run(shop):
-    fitting, stopping = map(dense, split_validation(shop.held_out["valid"]))
+    fitting, stopping = (
+        dense(task.ground_truth) for task in split_validation(Task(None, shop.held_out["valid"]))
+    )
     assert (fitting + stopping == dense(shop.held_out["valid"])).all()
     assert not (fitting.any(1) & stopping.any(1)).any()
     assert abs(2 * fitting.any(1).sum() - stopping.any(1).sum()) <= 2
@@ -98,14 +110,14 @@ def test_joint_trains_every_head_on_one_set_of_tables_and_reports_each(cli, data
 
 
 def test_slices_equal_a_dense_count(shop):
-    x, truth = dense(shop.relations.user_bundle), dense(shop.held_out["test"])
+    x, truth = dense(shop.interactions.user_bundle), dense(shop.held_out["test"])
     x[:, :30] = 0
-    relations = Relations.build(sparse(x), shop.relations.user_item, shop.relations.bundle_item)
+    relations = Interactions.build(sparse(x), shop.interactions.user_item, shop.interactions.bundle_item)
     scores = np.random.default_rng(0).normal(size=x.shape) + np.linspace(0, 9, 97)
     found = by_slice(Given(scores), Task(relations, shop.held_out["test"]), WORLD, "published")
 
-    def top(barred):
-        return ((-scores + 99 * barred).argsort(1).argsort(1) < 20) & (barred == 0)
+    def top(masked):
+        return ((-scores + 99 * masked).argsort(1).argsort(1) < 20) & (masked == 0)
 
     popular, activity = x.sum(0) > np.quantile(x.sum(0), 0.8), x.sum(1, keepdims=True)
     for name, pairs in {

@@ -9,15 +9,9 @@ import pytest
 import torch
 
 import bundlerec
-from bundlerec.data.dataset import Dataset
-from bundlerec.data.stream import batches
 from bundlerec.models import MODELS, register_model
-from bundlerec.models.base import Step
-from bundlerec.parallel.layout import Layout
-from bundlerec.parallel.world import World
-from bundlerec.training.config import compose_config
 from bundlerec.training.learner import Learner
-from tests.support import BUNDLEREC, LEARNED, ROOT, SAMPLED, assert_same_run, run_process
+from tests.support import BUNDLEREC, LEARNED, ROOT, assert_same_run, run_process
 
 EPOCHS = {"crosscbr": 25, "mfbpr": 12}
 
@@ -119,12 +113,3 @@ def test_the_documented_model_can_be_registered(example, data, tmp_path):
             register_model("bgcn", names["ItemTaste"])
     finally:
         del MODELS["item_taste"]
-
-
-@pytest.mark.parametrize("form", [*LEARNED, *(f"{name} model.graph=sampled" for name in SAMPLED)])
-def test_a_step_reads_nothing_back_from_its_device(form, data):
-    """Tensors on the meta device have no values, so any read, which would make a GPU wait, fails."""
-    dataset, config = Dataset(data), compose_config(f"model={form}".split()).model
-    learner = Learner(config, dataset.shop.relations, Layout().resolved(), 0, World(torch.device("meta")))
-    records, step = next(batches(dataset.streams[learner.model.stream], 50, 0, 0)).records, Step(0, 0, "hard")
-    assert learner.step(learner.prepare(records, step), step).means.is_meta

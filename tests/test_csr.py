@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from bundlerec.data.csr import Csr
+from bundlerec.models.common.negatives import draw_non_members
 from tests.support import dense, sparse
 
 matrices = arrays(bool, array_shapes(min_dims=2, max_dims=2, max_side=20))
@@ -20,7 +21,7 @@ def test_evenly_spaced_draws_reach_each_missing_column_once(matrix):
     for row, present in enumerate(matrix):
         missing = np.flatnonzero(~present).tolist() or [-1]
         chances = (np.arange(len(missing)) + 0.5) / len(missing)
-        assert sparse(matrix).draw_non_member(np.array([row]), chances).tolist() == missing
+        assert draw_non_members(sparse(matrix)[np.full(len(missing), row)], chances).tolist() == missing
 
 
 @given(matrices, st.data())

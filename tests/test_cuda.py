@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import bundlerec
-from bundlerec.data.dataset import Dataset
+from bundlerec.data.prepared import PreparedDataset
 from bundlerec.data.stream import batches
 from bundlerec.models.base import Step
 from bundlerec.parallel.layout import Layout
 from bundlerec.parallel.world import World
-from bundlerec.training.config import compose_config
+from bundlerec.training.composing import compose_config
 from bundlerec.training.learner import Learner
 from tests.support import (
     BUNDLEREC,
@@ -50,9 +50,9 @@ def test_a_gpu_agrees_with_the_cpu(data, tmp_path, setting):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("name", LEARNED)
 def test_a_whole_graph_step_never_waits_for_the_gpu(data, name, precision):
-    dataset, config = Dataset(data), compose_config([f"model={name}"]).model
+    dataset, config = PreparedDataset(data), compose_config([f"model={name}"]).model
     layout, world = Layout(precision=precision).resolved(), World(torch.device("cuda", 0))
-    learner, step = Learner(config, dataset.shop.relations, layout, 0, world), Step(0, 0, "hard")
+    learner, step = Learner(config, dataset.dataset.interactions, layout, 0, world), Step(0, 0, "hard")
     plan = learner.prepare(next(batches(dataset.streams[learner.model.stream], 50, 0, 0)).records, step)
     first = learner.step(plan, step).read()  # this one copies the dropout masks and the sampler
     torch.cuda.set_sync_debug_mode("error")

@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bundlerec import UserError
-from bundlerec.data.dataset import Dataset
 from bundlerec.data.generated import ShopShape, generate_shop
-from bundlerec.data.prepare import open_dataset
+from bundlerec.data.opening import open_dataset
+from bundlerec.data.prepared import PreparedDataset
 from bundlerec.data.vocabulary import Vocabulary
 from tests.support import SMALL, dense, flip_a_bit
 
@@ -24,13 +24,13 @@ def test_stock_webdataset_reads_the_training_pairs_and_no_others(data, shop):
         [str(tar) for tar in data.glob("pairs-*.tar")], shardshuffle=False
     ).decode()
     pairs = [pair for block in blocks for pair in np.c_[block["user.npy"], block["bundle.npy"]].tolist()]
-    assert sorted(pairs) == np.argwhere(dense(shop.relations.user_bundle)).tolist()
+    assert sorted(pairs) == np.argwhere(dense(shop.interactions.user_bundle)).tolist()
     assert pairs != sorted(pairs)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_relations_are_memory_mapped(data):
-    indices = Dataset(data).shop.relations.user_item.indices
+    indices = PreparedDataset(data).dataset.interactions.user_item.indices
     maps = [
         line for line in Path("/proc/self/maps").read_text().splitlines() if "relations.safetensors" in line
     ]
@@ -41,7 +41,7 @@ def test_relations_are_memory_mapped(data):
 def test_jobs_that_start_together_convert_once(files, cache):
     program = f"""
 import logging, sys
-from bundlerec.data.prepare import open_dataset
+from bundlerec.data.opening import open_dataset
 logging.basicConfig(level="INFO")
 print(flush=True), sys.stdin.read()
 print(open_dataset({str(files)!r}).folder)
@@ -61,7 +61,7 @@ def test_edited_files_are_converted_again(files):
     before = open_dataset(str(files))
     (files / "user_item.txt").write_text("0\t0\n")
     after = open_dataset(str(files))
-    assert after.shop.relations.user_item.pairs == 1
+    assert after.dataset.interactions.user_item.pairs == 1
     assert after.fingerprint != before.fingerprint
 
 
@@ -89,7 +89,7 @@ def test_damage_is_named(data, tmp_path, name, damage, message):
 
 
 def test_a_tar_cut_while_in_use(data, tmp_path):
-    shards = Dataset(shutil.copytree(data, tmp_path / "copy")).streams["pairs"]
+    shards = PreparedDataset(shutil.copytree(data, tmp_path / "copy")).streams["pairs"]
     (tmp_path / "copy/pairs-00000.tar").write_bytes((data / "pairs-00000.tar").read_bytes()[:3072])
     for block in (1, 2):
         with pytest.raises(UserError, match=r"pairs-00000\.tar was cut"):
@@ -107,7 +107,7 @@ def test_ids_survive_storage_exactly(tmp_path_factory, ids):
 
 def test_a_generated_shop_has_skew_tastes_and_disjoint_splits():
     shop = generate_shop(ShopShape(), named=True)
-    splits = [dense(pairs) for pairs in (shop.relations.user_bundle, *shop.held_out.values())]
+    splits = [dense(pairs) for pairs in (shop.interactions.user_bundle, *shop.held_out.values())]
     sales = sum(splits)
     assert sales.max() == 1
     assert [split.sum() / sales.sum() for split in splits] == pytest.approx([0.7, 0.1, 0.2], abs=0.001)
@@ -126,6 +126,6 @@ def test_a_generated_shop_follows_from_its_seed():
 
 @given(*[st.integers(1, 12)] * 3)
 def test_a_shop_of_any_size(users, bundles, items):
-    relations = generate_shop(replace(SMALL, users=users, bundles=bundles, items=items)).relations
+    relations = generate_shop(replace(SMALL, users=users, bundles=bundles, items=items)).interactions
     assert (relations.users, relations.bundles, relations.items) == (users, bundles, items)
     assert relations.bundle_item.lengths.min() >= 1

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bundlerec.data.csr import Csr
-from bundlerec.models.decoding import Decoder
-from bundlerec.models.generator import Generator, GeneratorSettings
-from bundlerec.models.scoring import Wishes
+from bundlerec.models.bridge.decoding import Decoder
+from bundlerec.models.bridge.generator import Generator, GeneratorSettings
+from bundlerec.ranking.scorer import Constraints
 from tests.support import sparse
 
 ITEMS, HISTORIES = 9, 4
@@ -33,9 +33,9 @@ def parts():
     )
 
 
-def search(parts, wishes, cached=True, keys=None):
+def search(parts, constraints, cached=True, keys=None):
     found = Decoder(*parts[:3], cached).search(
-        parts[3], wishes, np.arange(HISTORIES) if keys is None else keys
+        parts[3], constraints, np.arange(HISTORIES) if keys is None else keys
     )
     return [
         [[item for item in bundle if item >= 0] for bundle in bundles if bundle[0] >= 0]
@@ -63,28 +63,28 @@ def any_wishes(draw):
     )
     banned[:, include] = False
     size = draw(st.none() | st.integers(len(include) + 1, 7))
-    return Wishes(sparse(banned), include, size, draw(st.integers(1, 5)), draw(st.booleans()))
+    return Constraints(sparse(banned), include, size, draw(st.integers(1, 5)), draw(st.booleans()))
 
 
 @given(any_wishes())
-def test_cached_decoding_equals_uncached_decoding(parts, wishes):
-    assert search(parts, wishes) == search(parts, wishes, cached=False)
+def test_cached_decoding_equals_uncached_decoding(parts, constraints):
+    assert search(parts, constraints) == search(parts, constraints, cached=False)
 
 
 @given(any_wishes())
-def test_bundles_are_different_sets_that_meet_the_constraints(parts, wishes):
-    for row, bundles in enumerate(search(parts, wishes)):
-        banned = set(wishes.banned[np.array([row])].indices)
-        assert len({frozenset(bundle) for bundle in bundles}) == len(bundles) <= wishes.count
-        assert bool(bundles) == (ITEMS - len(banned) >= (wishes.size or 1))
+def test_bundles_are_different_sets_that_meet_the_constraints(parts, constraints):
+    for row, bundles in enumerate(search(parts, constraints)):
+        banned = set(constraints.banned[np.array([row])].indices)
+        assert len({frozenset(bundle) for bundle in bundles}) == len(bundles) <= constraints.count
+        assert bool(bundles) == (ITEMS - len(banned) >= (constraints.size or 1))
         for bundle in bundles:
-            assert len(set(bundle)) == len(bundle) == (wishes.size or len(bundle))
-            assert set(wishes.include) <= set(bundle)
+            assert len(set(bundle)) == len(bundle) == (constraints.size or len(bundle))
+            assert set(constraints.include) <= set(bundle)
             assert not banned & set(bundle)
 
 
 def test_greedy_decoding_by_hand(parts):
-    found = search(parts, Wishes(NONE_BANNED))
+    found = search(parts, Constraints(NONE_BANNED))
     for row in range(HISTORIES):
         bundle, going_on = [], 1
         while len(bundle) < 5:
@@ -98,7 +98,7 @@ def test_greedy_decoding_by_hand(parts):
 
 
 def test_beam_search_by_hand(parts):
-    for row, found in enumerate(search(parts, Wishes(NONE_BANNED, size=4, count=3))):
+    for row, found in enumerate(search(parts, Constraints(NONE_BANNED, size=4, count=3))):
         beam = [(1.0, [])]
         for _ in range(4):
             longer = [
@@ -113,7 +113,7 @@ def test_beam_search_by_hand(parts):
 
 def test_sampling_follows_the_models_chances(parts):
     copies = (*parts[:3], parts[3].select(torch.zeros(4000, dtype=torch.long)))
-    found = search(copies, Wishes(Csr.empty(4000, ITEMS), size=1, sample=True), keys=np.arange(4000))
+    found = search(copies, Constraints(Csr.empty(4000, ITEMS), size=1, sample=True), keys=np.arange(4000))
     assert np.bincount(np.ravel(found), minlength=ITEMS) / 4000 == pytest.approx(
         next_chances(parts, 0, [])[0].numpy(), abs=0.025
     )

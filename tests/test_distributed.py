@@ -17,16 +17,17 @@ from safetensors.torch import load_file
 
 import bundlerec
 from bundlerec import UserError, storage
-from bundlerec.data.dataset import Dataset
+from bundlerec.data.prepared import PreparedDataset
 from bundlerec.data.stream import batches
-from bundlerec.evaluation import topk
-from bundlerec.models.base import LearnedConfig, Model, Step, TableSpec
+from bundlerec.models.base import LearnedConfig, Step
 from bundlerec.parallel.layout import Layout
 from bundlerec.parallel.tables import Rows
 from bundlerec.parallel.world import World, join_world
+from bundlerec.ranking import topk
+from bundlerec.tensors.tables import TableSpec
 from bundlerec.training import checkpoints
 from bundlerec.training.checkpoints import Checkpoints
-from bundlerec.training.config import compose_config
+from bundlerec.training.composing import compose_config
 from bundlerec.training.learner import Learner
 from tests.ranks import on_ranks
 from tests.support import (
@@ -77,7 +78,7 @@ def _libraries():
     need_distributed()
 
 
-dataset_at = cache(Dataset)
+dataset_at = cache(PreparedDataset)
 
 
 @cache
@@ -88,7 +89,7 @@ def config_of(name):
 def make_learner(data, name, layout, optimizer, world):
     config = config_of(name).model_copy(update={"table_optimizer": optimizer})
     layout = Layout(**dict(zip(["tables", "engine", "zero", "accumulate"], layout, strict=False)))
-    return Learner(config, dataset_at(data).shop.relations, layout, 0, world)
+    return Learner(config, dataset_at(data).dataset.interactions, layout, 0, world)
 
 
 def take_steps(learner, data, numbers):
@@ -107,12 +108,12 @@ def take_steps(learner, data, numbers):
 
 
 def load(learner, folder, steps):
-    Checkpoints(folder, learner.world).load(pieces := learner.pieces())
-    learner.adopt(pieces, steps)
+    Checkpoints(folder, learner.world).load(shards := learner.shards())
+    learner.adopt(shards, steps)
 
 
 def state_of(learner):
-    return {piece.name: (piece.tensor.clone(), piece.rows) for piece in learner.pieces()}
+    return {piece.name: (piece.tensor.clone(), piece.rows) for piece in learner.shards()}
 
 
 def assert_same_state(ranks, whole, **tolerance):
@@ -127,23 +128,21 @@ def assert_same_state(ranks, whole, **tolerance):
 
 def look_up_some_rows(layout, optimizer, world, askers):
     """Each asker wants its own rows of two tables, one of them shorter than the number of ranks."""
-    model = Model(None, None)
-    model.tables = {"long": TableSpec(4999, 6, 1.0), "short": TableSpec(2, 1, 1.0)}
+    specs = {"long": TableSpec(4999, 6, 1.0), "short": TableSpec(2, 1, 1.0)}
     config = LearnedConfig(name="", table_optimizer=optimizer, weight_decay=0.01)
-    tables, engine = Layout(tables=layout[0], engine=layout[1]).place(model, config, 0, world)
+    tables = Layout(tables=layout[0], engine=layout[1]).place_tables(specs, config, 0, world)
     for step in range(5):
         rows, counts = {}, {}
-        for name, spec in model.tables.items():
+        for name, spec in specs.items():
             wanted = [
                 np.unique(np.random.default_rng([step, a]).integers(spec.rows, size=900 * a)) for a in askers
             ]
             ids, times = np.unique(np.concatenate(wanted), return_counts=True)
             rows[name], counts[name] = Rows.of(ids), torch.from_numpy(times)
         loss = sum((values.sin().sum(1) * counts[name]).sum() for name, values in tables.fetch(rows).items())
-        engine.backward(loss * world.size)
-        engine.step()
+        (loss * world.size).backward()
         tables.step()
-    return [tables.read(name, None) for name in model.tables] + [tables.read("long", np.array([4998, 0]))]
+    return [tables.read(name, None) for name in specs] + [tables.read("long", np.array([4998, 0]))]
 
 
 def torn(files):
@@ -176,7 +175,7 @@ def files_opened_for_writing():
 def file_behind(array):
     for span, *_, name in (line.split(None, 5) for line in Path("/proc/self/maps").read_text().splitlines()):
         if array.ctypes.data in range(*(int(end, 16) for end in span.split("-"))):
-            return name
+            return name.strip()
 
 
 def scenarios(data, run, folder):
@@ -193,7 +192,7 @@ def scenarios(data, run, folder):
             learner = make_learner(data, name, layout, optimizer, world)
             losses = take_steps(learner, data, range(20))
             results[name, layout, optimizer] = losses, state_of(learner)
-            Checkpoints(folder / f"{name}-{layout}-{optimizer}", world).save(20, list(learner.pieces()), {})
+            Checkpoints(folder / f"{name}-{layout}-{optimizer}", world).save(20, list(learner.shards()), {})
             if layout == LAYOUTS[0] and name == "bgcn":
                 results["stored", name, optimizer] = {
                     table: learner.tables.state(table)["weight"].untyped_storage().nbytes()
@@ -253,7 +252,7 @@ def alone(data, folder):
     for name, optimizer in itertools.product(NO_NOISE, OPTIMIZERS):
         learner = make_learner(data, name, EMBEDDED, optimizer, ALONE)
         losses = take_steps(learner, data, range(10))
-        Checkpoints(folder / f"{name}-{optimizer}", ALONE).save(10, list(learner.pieces()), {})
+        Checkpoints(folder / f"{name}-{optimizer}", ALONE).save(10, list(learner.shards()), {})
         results[name, optimizer] = losses + take_steps(learner, data, range(10, 20)), state_of(learner)
     return results
 
@@ -309,7 +308,7 @@ def test_checkpoints_move_between_layouts(ranks, alone, data, folder, optimizer)
     for layout in LAYOUTS:
         learner = make_learner(data, name, EMBEDDED, optimizer, ALONE)
         Checkpoints(folder / str(len(ranks)) / f"{name}-{layout}-{optimizer}", ALONE).load(
-            list(learner.pieces())
+            list(learner.shards())
         )
         assert_same_state(
             [rank[name, layout, optimizer][1] for rank in ranks], state_of(learner), rtol=0, atol=0

@@ -44,8 +44,8 @@ def test_bundles_follow_the_planted_tastes_at_a_likely_size(model, guidance):
 @pytest.mark.parametrize("method", ["beam", "sample"])
 def test_constraints(model, shop, method):
     items, users = shop.ids["item"].ids.to_pylist(), shop.ids["user"].ids.to_pylist()
-    sales = sum(map(dense, (shop.relations.user_bundle, *shop.held_out.values())))
-    had = dense(shop.relations.user_item) + sales @ dense(shop.relations.bundle_item)
+    sales = sum(map(dense, (shop.interactions.user_bundle, *shop.held_out.values())))
+    had = dense(shop.interactions.user_item) + sales @ dense(shop.interactions.bundle_item)
     common = [items[i] for i in np.argsort(-had.sum(0))[:20]]
     bundles = bundles_of(
         model.generate(
@@ -62,7 +62,8 @@ def test_constraints(model, shop, method):
 def test_the_nearest_bundle_is_the_one_of_highest_jaccard(model, shop):
     items, names = (np.array(shop.ids[kind].ids.to_pylist()) for kind in ("item", "bundle"))
     existing = {
-        name: set(items[row > 0]) for name, row in zip(names, dense(shop.relations.bundle_item), strict=True)
+        name: set(items[row > 0])
+        for name, row in zip(names, dense(shop.interactions.bundle_item), strict=True)
     }
     table = model.generate(size=4)
     made = bundles_of(table)

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import bundlerec
 from bundlerec import UserError
-from bundlerec.data.dataset import Dataset
+from bundlerec.data.prepared import PreparedDataset
 from tests.support import imported, pairs_of
 
 HEADER = ["order_id", "customer_id", "sku", "quantity", "order_date"]
@@ -150,7 +150,7 @@ REFUSED = {
     "cannot read the quantity 'two'": with_cell(3, "two"),
     "a spreadsheet has rounded": with_cell(1, "9.00720E+18"),
     "differ only in spaces": with_cell(1, "007 "),
-    "how accents are encoded": as_csv(
+    "how accents or digits are encoded": as_csv(
         [*LINES, *(["o", name, "K0", "1", DAYS[0]] for name in ("\xe9", "e\u0301"))]
     ),
     "Line: 3": as_csv([LINES[0], [*LINES[1], "a cell too many"], *LINES[2:]]),
@@ -261,7 +261,7 @@ def test_ids_round_trip_exactly(names):
         tables = {"user_bundle": folder / "sales.csv", "bundle_item": folder / "kits.csv"}
         cuts = {"valid_from": "1970-01-01T00:00:01", "test_from": "1970-01-01T00:00:02"}
         bundlerec.import_data(**tables, **cuts, trim=False, out=folder / "data")
-        assert {*Dataset(folder / "data").shop.ids["item"].ids.to_pylist()} == names
+        assert {*PreparedDataset(folder / "data").dataset.ids["item"].ids.to_pylist()} == names
         bundlerec.train(model="popularity", data=folder / "data", out=folder / "run")
         bundlerec.recommend(folder / "run", k=99, repeats=True, out=folder / "top.jsonl")
         rows = map(json.loads, (folder / "top.jsonl").read_bytes().splitlines())
@@ -271,7 +271,7 @@ def test_ids_round_trip_exactly(names):
 def test_an_existing_folder_is_kept(tmp_path):
     tables = {"orders": pd.DataFrame(LINES, columns=HEADER), "bundle_item": CATALOGUE, "out": tmp_path}
     assert bundlerec.import_data(**tables) == bundlerec.import_data(**tables)
-    before = Dataset(tmp_path).fingerprint
+    before = PreparedDataset(tmp_path).fingerprint
     with pytest.raises(UserError, match="holds something else"):
         bundlerec.import_data(**tables, split="random")
-    assert Dataset(tmp_path).fingerprint == before
+    assert PreparedDataset(tmp_path).fingerprint == before

@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import bundlerec
-from bundlerec.data.dataset import Dataset
-from bundlerec.data.relations import NAMES
+from bundlerec.data.interactions import NAMES
+from bundlerec.data.prepared import PreparedDataset
 from bundlerec.evaluation.task import task_of
-from bundlerec.models import scale
+from bundlerec.models.common import scale
+from bundlerec.protocol import EvaluationConfig
 from tests.support import dense, imported, pairs_of
 
 START = pd.Timestamp("2026-01-01")
@@ -42,13 +43,13 @@ def order_lines(rng, days, ids):
 
 
 def what_training_reads(folder):
-    dataset = Dataset(folder)
-    relations, ids = dataset.shop.training, dataset.shop.ids
+    dataset = PreparedDataset(folder)
+    relations, ids = dataset.dataset.training, dataset.dataset.ids
     return (
         [dense(getattr(relations, name)).tolist() for name in NAMES],
         [ids[kind].ids[: getattr(relations, f"{kind}s")].to_pylist() for kind in ids],
         {file.name: file.read_bytes() for file in [*folder.glob("*.tar"), *folder.glob("*.npy")]},
-        np.trim_zeros(dataset.shop.recent_sales["valid"], "b").tolist(),
+        np.trim_zeros(dataset.dataset.recent_sales["valid"], "b").tolist(),
     )
 
 
@@ -66,7 +67,7 @@ def two_futures(seed, folder):
 def test_what_happened_after_the_cut_changes_nothing_that_training_reads(seed):
     with tempfile.TemporaryDirectory() as scratch:
         two_futures(seed, folder := Path(scratch))
-        assert Dataset(folder / "a").fingerprint != Dataset(folder / "b").fingerprint
+        assert PreparedDataset(folder / "a").fingerprint != PreparedDataset(folder / "b").fingerprint
         assert what_training_reads(folder / "a") == what_training_reads(folder / "b")
 
 
@@ -128,10 +129,12 @@ def test_a_test_by_time_uses_all_history_before_its_cut_and_tells_new_users_apar
     found = bundlerec.import_data(user_bundle=sales, bundle_item=CATALOGUE, **CUTS, out=tmp_path / "data")
     counts = {"users": 3, "users_with_history": 2, "bundles": 3, "bundles_seen": 1, "repeats_left_out": 1}
     assert found["support"]["test"] == counts
-    shop = Dataset(tmp_path / "data").shop
+    shop = PreparedDataset(tmp_path / "data").dataset
     c = shop.ids["user"].rows_of(["c"])
-    assert task_of(shop, "valid").relations.bundles_of(c).pairs == 0
-    assert shop.ids["bundle"].labels(task_of(shop, "test").relations.bundles_of(c).indices) == ["K1"]
+    assert task_of(shop, "valid", EvaluationConfig()).interactions.bundles_of(c).pairs == 0
+    assert shop.ids["bundle"].labels(
+        task_of(shop, "test", EvaluationConfig()).interactions.bundles_of(c).indices
+    ) == ["K1"]
 
     metrics = bundlerec.train(
         model="overlap", data=tmp_path / "data", out=tmp_path / "run", min_valid_users=1
@@ -193,7 +196,7 @@ def test_with_no_catalogue_a_bundle_is_not_offered_before_its_first_sale(tmp_pat
 
 def test_later_ids_and_a_refit_do_not_turn_a_whole_graph_model_into_a_sampled_one(tmp_path, monkeypatch):
     two_futures(0, tmp_path)
-    training = Dataset(tmp_path / "b").shop.training
+    training = PreparedDataset(tmp_path / "b").dataset.training
     monkeypatch.setattr(scale, "MAX_WHOLE_IDS", training.users + training.bundles + training.items)
     bundlerec.train(model="bgcn", data=tmp_path / "b", out=tmp_path / "run", epochs=1, min_valid_users=1)
     bundlerec.refit(run=tmp_path / "run", out=tmp_path / "refit")

@@ -4,26 +4,28 @@ import pytest
 
 import bundlerec
 from bundlerec.data.dataset import write_dataset
-from bundlerec.data.prepare import open_dataset
-from bundlerec.data.relations import Relations
+from bundlerec.data.interactions import Interactions
+from bundlerec.data.opening import open_dataset
 from tests.support import dense, public_data
 
 
 @pytest.fixture(scope="module")
 def leaky(shop, tmp_path_factory):
     """A shop that logs the sale of a bundle as sales of its items."""
-    train, contents = shop.relations.user_bundle, shop.relations.bundle_item
+    train, contents = shop.interactions.user_bundle, shop.interactions.bundle_item
     items = (train | shop.held_out["valid"] | shop.held_out["test"]) @ contents
     return write_dataset(
-        replace(shop, relations=Relations.build(train, items, contents)),
+        replace(shop, interactions=Interactions.build(train, items, contents)),
         tmp_path_factory.mktemp("leaky") / "data",
     )
 
 
 @pytest.mark.parametrize("item_history", ["published", "rebuilt"])
 def test_the_leak_equals_a_dense_count(leaky, item_history):
-    shop = open_dataset(str(leaky), item_history).shop
-    x, y, z = map(dense, (shop.relations.user_bundle, shop.relations.user_item, shop.relations.bundle_item))
+    shop = open_dataset(str(leaky), item_history).dataset
+    x, y, z = map(
+        dense, (shop.interactions.user_bundle, shop.interactions.user_item, shop.interactions.bundle_item)
+    )
     held_out, covered = sum(map(dense, shop.held_out.values())), y @ z.T == z.sum(1)
     leak = bundlerec.inspect(leaky, item_history)["leak"]
     assert leak["share"] == pytest.approx((held_out * covered).sum() / held_out.sum())
@@ -37,7 +39,11 @@ def test_the_leak_equals_a_dense_count(leaky, item_history):
 
 
 def test_sizes_and_cold_shares(data, shop):
-    found, x, test = bundlerec.inspect(data), dense(shop.relations.user_bundle), dense(shop.held_out["test"])
+    found, x, test = (
+        bundlerec.inspect(data),
+        dense(shop.interactions.user_bundle),
+        dense(shop.held_out["test"]),
+    )
     assert (found["users"], found["bundles"], found["items"]) == (301, 97, 203)
     assert found["relations"]["train"] == pytest.approx(
         {"pairs": x.sum(), "per_row": x.sum(1).mean(), "density": x.mean()}

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from bundlerec.data.relations import Relations
+from bundlerec.data.interactions import Interactions
 from bundlerec.models.base import Step
-from bundlerec.models.negatives import WALK_ATTEMPTS, Draws, NegativeSampler, draw_negatives
+from bundlerec.models.common.negatives import WALK_ATTEMPTS, Draws, NegativeSampler, draw_negatives
 from bundlerec.randomness import uniform, uniform_on_device
 from tests.support import awkward_relations, dense, sparse
 
@@ -58,7 +58,7 @@ def test_a_pair_gets_the_same_negatives_in_any_batch_and_others_at_another_step(
 
 def test_a_user_with_every_bundle_has_no_negative():
     everything = sparse(np.ones((2, 2)))
-    relations = Relations.build(everything, everything, everything)
+    relations = Interactions.build(everything, everything, everything)
     assert (draw_negatives(relations, np.array([0]), np.array([1]), STEP, Draws(4, "both", 0.8)) == -1).all()
 
 

@@ -9,7 +9,7 @@ import pytest
 import bundlerec
 from bundlerec import UserError, retrying, storage
 from bundlerec.data import shards
-from bundlerec.data.prepare import open_dataset
+from bundlerec.data.opening import open_dataset
 from bundlerec.data.stream import batches
 from tests.s3 import SECRET, s3_server
 from tests.support import assert_same_run, flip_a_bit, metrics_of

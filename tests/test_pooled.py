@@ -5,13 +5,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from bundlerec.data.relations import Relations
+from bundlerec.data.interactions import Interactions
 from bundlerec.graph.operator import SparseOperator
-from bundlerec.models import MODELS, overlap
-from bundlerec.models.base import Step, Store, as_tensors
-from bundlerec.models.pooling import INITIAL_ITEM_WEIGHT, OVERLAP_GAIN, SCALE_GAIN, expected_sales
-from bundlerec.models.scoring import Query
-from bundlerec.training.config import compose_config
+from bundlerec.models import MODELS
+from bundlerec.models.base import Step
+from bundlerec.models.common.tower import INITIAL_ITEM_WEIGHT, OVERLAP_GAIN, SCALE_GAIN, expected_sales
+from bundlerec.ranking import overlap
+from bundlerec.ranking.query import Query
+from bundlerec.tensors.operations import as_tensors
+from bundlerec.tensors.tables import Store
+from bundlerec.training.composing import compose_config
 from tests.support import awkward_relations, dense, records_of, scrambled, sparse
 
 STEP = Step(0, 1, "training")
@@ -34,13 +37,13 @@ def over_root(matrix):
 
 def pooled_by_hand(model, rows, x, y):
     """Users' vectors, and the scores without the prior."""
-    sharpness, item_weight = (SCALE_GAIN * model.catalogue.log_scales).exp()
+    sharpness, item_weight = (SCALE_GAIN * model.tower.log_scales).exp()
     bundles = over_root(Z) @ rows["items"] + rows["bundles"] * (X.sum(0) >= 2)[:, None]
     users = sharpness * F.normalize(
         over_root(x) @ bundles + INITIAL_ITEM_WEIGHT * item_weight * over_root(y) @ rows["items"]
     )
     had = (y + x @ Z > 0).float()
-    share, weights = had @ Z.T / Z.sum(1).clamp(min=1), OVERLAP_GAIN * model.catalogue.overlap_weights
+    share, weights = had @ Z.T / Z.sum(1).clamp(min=1), OVERLAP_GAIN * model.tower.overlap_weights
     return users, users @ bundles.T + weights[0] * share + weights[1] * share**2 + weights[2] * over_root(
         had
     ) @ over_root(Z).T
@@ -67,7 +70,8 @@ def test_pooled_losses_and_no_push_on_a_bundle_never_bought(monkeypatch, group):
     model, rows = build("pooled", "model.own_dropout=0", "model.item_share=0.5")
     plan = model.plan(records_of(RELATIONS), STEP).inputs
     y, x, hidden_items = (
-        torch.tensor(dense(sets)).float() for sets in (*plan["history"], plan["hidden_items"])
+        torch.zeros_like(like).index_put_((bags.rows, bags.indices), torch.tensor(1.0))
+        for bags, like in zip([*plan.history, plan.hidden_items], [Y, X, Y], strict=True)
     )
     users, scores = pooled_by_hand(model, rows, x, y)
     assert (X.sum(0) == 0).any() and (X - x).any() and x.any() and hidden_items.any()
@@ -88,7 +92,7 @@ def test_pooled_losses_and_no_push_on_a_bundle_never_bought(monkeypatch, group):
 def test_shares_of_a_large_bundle_are_exact(monkeypatch, size):
     monkeypatch.setattr(overlap, "PATH_COST", 10**9)
     had = sparse(np.arange(size) < np.array([[size], [size - 2], [0]]))
-    relations = Relations.build(sparse(np.zeros((3, 1))), had, sparse(np.ones((1, size))))
+    relations = Interactions.build(sparse(np.zeros((3, 1))), had, sparse(np.ones((1, size))))
     share = overlap.catalogue_shares(
         Query.for_users(np.arange(3), relations), relations, torch.device("cpu")
     ).share

@@ -17,7 +17,7 @@ from hydra.core.hydra_config import HydraConfig
 
 import bundlerec
 from bundlerec import UserError
-from bundlerec.data.dataset import Dataset
+from bundlerec.data.prepared import PreparedDataset
 from tests.support import (
     BUNDLEREC,
     assert_same_run,
@@ -127,14 +127,16 @@ def test_a_near_miss_still_excludes(night, request_):
 
 def test_where_kinds_are_numbered_apart_an_item_is_not_the_bundle_of_that_number(files, tmp_path):
     bundlerec.train(model="popularity", data=files, out=tmp_path / "run")
-    holders = dense(bundlerec.load(tmp_path / "run").shop.relations.bundle_item)[:, 5]
+    holders = dense(bundlerec.load(tmp_path / "run").dataset.interactions.bundle_item)[:, 5]
     assert not holders[5]
     assert offered(tmp_path / "run", unavailable=[5]) == set(map(str, np.flatnonzero(holders == 0)))
 
 
 def test_overlap_breaks_its_ties_by_best_sellers(night):
     model = bundlerec.load(night)
-    sales = dict(zip(model.shop.ids["bundle"].ids.to_pylist(), model.shop.recent_sales["now"], strict=True))
+    sales = dict(
+        zip(model.dataset.ids["bundle"].ids.to_pylist(), model.dataset.recent_sales["now"], strict=True)
+    )
     for _, rows in model.recommend(k=8).to_pandas().groupby("user"):
         keys = [(score, sales[kit]) for score, kit in zip(rows["score"], rows["bundle"], strict=True)]
         assert keys == sorted(keys, reverse=True)
@@ -181,7 +183,7 @@ def test_a_rerun_removes_what_a_killed_import_left(orders, tmp_path):
     assert run_process([sys.executable, "-c", program]).returncode == -signal.SIGKILL
     assert list(tmp_path.glob(".*/text"))
     bundlerec.import_data(**tables)
-    assert not list(tmp_path.rglob(".*")) and Dataset(tables["out"]).shop.relations.users == 80
+    assert not list(tmp_path.rglob(".*")) and PreparedDataset(tables["out"]).dataset.interactions.users == 80
 
 
 def test_numpy_numbers_are_settings_and_a_path_is_text(run, data, tmp_path):

@@ -1,6 +1,7 @@
 """Exports in the shapes that shop systems write, with rows that are no sales and values that are wrong."""
 
 import json
+from dataclasses import replace
 from datetime import UTC, datetime
 from zoneinfo import ZoneInfo
 
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 
 import bundlerec
 from bundlerec import UserError
-from bundlerec.data.prepare import open_dataset
+from bundlerec.data.opening import open_dataset
 from bundlerec.importing.fees import is_fee
 from bundlerec.importing.statuses import is_sale
 from tests.support import imported, pairs_of, public_data
@@ -42,7 +43,13 @@ def shop_of(*frames, **settings):
 
 
 def content(shop):
-    return shop.fingerprint(), shop.split.valid_from, shop.split.test_from, shop.split.last_sale
+    """All that a model of bundles reads."""
+    return (
+        replace(shop, events=None, features={}).fingerprint(),
+        shop.split.valid_from,
+        shop.split.test_from,
+        shop.split.last_sale,
+    )
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +83,7 @@ def _sample(orders, catalogue="kits.csv"):
 def test_the_sample_exports_need_no_settings(name):
     case = SAMPLES[name]
     shop = _sample(case.get("orders", name), case.get("catalogue", "kits.csv"))
-    everything = shop.with_nothing_held_out().relations
+    everything = shop.with_nothing_held_out().interactions
     assert [len(ids) for ids in shop.ids.values()] == [60, 12, 30] and shop.split.by == "time"
     assert (everything.user_bundle.pairs, everything.user_item.pairs) == case.get("pairs", (255, 273))
     assert everything.bundle_item.pairs == 48
@@ -103,8 +110,8 @@ def test_the_real_shop():
 
 def test_the_benchmark_format_needs_no_item_history(files, shop):
     (files / "user_item.txt").unlink()
-    found = open_dataset(str(files)).shop.relations
-    assert (found.user_item.pairs, found.user_bundle.pairs) == (0, shop.relations.user_bundle.pairs)
+    found = open_dataset(str(files)).dataset.interactions
+    assert (found.user_item.pairs, found.user_bundle.pairs) == (0, shop.interactions.user_bundle.pairs)
 
 
 NOT_SALES = [
@@ -215,7 +222,7 @@ ABSURD = ["2062-05-01 10:00:00", "1970-01-01", "0", "9999-12-31", "0000-00-00", 
 @settings(max_examples=14)
 @given(st.sampled_from(ABSURD), st.sampled_from(["cancelled", "click", "failed"]), st.integers(0, 99))
 def test_rows_that_are_no_sales_and_an_absurd_date_change_no_list(clean, date, status, seed):
-    """A model is a function of the data set's content, which the fingerprint covers whole."""
+    """A model is a function of the data set's content."""
     rng = np.random.default_rng(seed)
     noise = pd.DataFrame({name: rng.choice(column, 300) for name, column in ORDERS.items()})
     noise = noise.assign(order=[f"n{n}" for n in range(300)], status=status)
@@ -286,6 +293,13 @@ def test_a_catalogue_in_other_ids_is_refused(message, items):
 def test_a_kits_items_as_a_list_in_one_cell(clean, join):
     lists = KITS.groupby("bundle", as_index=False)["item"].agg(lambda items: join(list(items)))
     assert content(shop_of(bundle_item=lists)) == clean
+
+
+def test_ids_that_a_spreadsheet_has_changed(clean):
+    exponents = ORDERS.assign(customer=[f"{int(customer):.2E}" for customer in ORDERS["customer"]])
+    assert content(shop_of(exponents, MORE.assign(sku="#N/A"), MORE.assign(sku="-"))) == clean
+    with pytest.raises(UserError, match="differ only"):
+        shop_of(ORDERS, MORE.assign(sku="K\uff19"))
 
 
 def test_a_blank_bundle_in_a_table_of_products_is_none():

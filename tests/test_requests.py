@@ -10,8 +10,9 @@ import torch
 
 import bundlerec
 from bundlerec import UserError, storage
-from bundlerec.data.dataset import Dataset, write_dataset
-from bundlerec.data.relations import Relations
+from bundlerec.data.dataset import write_dataset
+from bundlerec.data.interactions import Interactions
+from bundlerec.data.prepared import PreparedDataset
 from tests.support import dense, sparse
 
 USER = 5
@@ -20,11 +21,11 @@ USER = 5
 @pytest.fixture(scope="module")
 def runs(shop, tmp_path_factory):
     """Models of a shop in which the last bundle is a twin of one that `USER` has."""
-    folder, relations = tmp_path_factory.mktemp("requests"), shop.relations
+    folder, relations = tmp_path_factory.mktemp("requests"), shop.interactions
     contents = dense(relations.bundle_item)
     contents[-1] = contents[relations.user_bundle[USER : USER + 1].indices[0]]
     twinned = replace(
-        shop, relations=Relations.build(relations.user_bundle, relations.user_item, sparse(contents))
+        shop, interactions=Interactions.build(relations.user_bundle, relations.user_item, sparse(contents))
     )
     write_dataset(twinned, folder / "data")
     for name, settings in {"joint": [], "pooled": ["model.overlap=false"], "bgcn": []}.items():
@@ -40,7 +41,7 @@ def model(request, runs):
 
 
 def names(model, kind, rows=None):
-    ids = model.shop.ids[kind].ids
+    ids = model.dataset.ids[kind].ids
     return (ids if rows is None else ids.take(rows)).to_pylist()
 
 
@@ -49,7 +50,7 @@ def scores(table):
 
 
 def history(model):
-    now, user = model.shop.at("now"), np.array([USER])
+    now, user = model.dataset.at("now"), np.array([USER])
     return {
         "bundles": names(model, "bundle", now.bundles_of(user).indices),
         "items": names(model, "item", now.items_of(user).indices),
@@ -65,7 +66,7 @@ def test_neither_a_bundle_had_nor_its_twin_is_offered_unless_repeats_are(model):
 
 def test_repeats_are_offered_in_evaluation_too(data, shop, tmp_path):
     metrics = bundlerec.train(model="popularity", repeats=True, data=data, out=tmp_path)
-    sales, truth = dense(shop.relations.user_bundle).sum(0), dense(shop.held_out["test"])
+    sales, truth = dense(shop.interactions.user_bundle).sum(0), dense(shop.held_out["test"])
     assert np.sort(sales)[-1] > np.sort(sales)[-2]
     expected = (truth[:, sales.argmax()] / truth.sum(1).clip(min=1))[truth.any(1)].mean()
     assert (
@@ -82,7 +83,7 @@ def test_allow_deny_and_unavailable_only_filter(model):
         names(model, "bundle"),
         names(model, "item"),
     )
-    holds = dense(model.shop.relations.bundle_item)[:, :30].any(1)
+    holds = dense(model.dataset.interactions.bundle_item)[:, :30].any(1)
     wanted = {bundle for bundle, held in zip(bundles[10:60], holds[10:60], strict=True) if not held}
     found = model.recommend(users, 99, allow=[*bundles[:60], "?"], deny=bundles[:10], unavailable=items[:30])
     expected = [
@@ -112,7 +113,7 @@ def test_an_unseen_user_is_served_from_a_history(model):
 def test_new_bundles_are_scored_by_their_items(model):
     user, items = names(model, "user")[USER], names(model, "item")
     liked = [item for item in items if item.split("-")[0] == user.split("-")[0]]
-    twin = names(model, "item", model.shop.relations.bundle_item[-1:].indices)
+    twin = names(model, "item", model.dataset.interactions.bundle_item[-1:].indices)
     new = {
         "liked": [*liked[:20], "unheard of"],
         "other": [i for i in items if i not in liked][:20],
@@ -232,5 +233,5 @@ def test_loading_executes_nothing(runs, tmp_path):
     forge(pickled, lambda *_: None)
     for folder in (piped, pickled):
         with pytest.raises(UserError):
-            Dataset(folder)
+            PreparedDataset(folder)
     assert not mark.exists()

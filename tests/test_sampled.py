@@ -15,12 +15,15 @@ from bundlerec.data.shards import select
 from bundlerec.graph import adjacency
 from bundlerec.graph import cooccurrence as cooccurrence_module
 from bundlerec.graph.sampling import Fanout, renumbered
-from bundlerec.models import MODELS, scale
-from bundlerec.models.base import Step, Store, as_tensors, rows_at
+from bundlerec.models import MODELS
+from bundlerec.models.base import Step
+from bundlerec.models.common import scale
 from bundlerec.parallel import store
 from bundlerec.parallel.layout import Layout
 from bundlerec.parallel.world import World
-from bundlerec.training.config import compose_config
+from bundlerec.tensors.operations import as_tensors, rows_at
+from bundlerec.tensors.tables import Store
+from bundlerec.training.composing import compose_config
 from bundlerec.training.learner import Learner
 from tests.support import SAMPLED, awkward_relations, dense, for_heads, records_of, scrambled
 
@@ -59,7 +62,7 @@ def losses_of(model, tables, batch, step=STEP):
 @pytest.mark.parametrize("awkward", [False, True])
 def test_with_unlimited_fanout_it_equals_the_whole_graph(shop, form, awkward):
     name, *settings = form
-    relations, results = awkward_relations() if awkward else shop.relations, []
+    relations, results = awkward_relations() if awkward else shop.interactions, []
     for graph in ("whole", "sampled"):
         model, tables = built(name, relations, f"model.graph={graph}", *settings, *for_heads(name, EXACT))
         assert model.sampled == (graph == "sampled")
@@ -80,17 +83,19 @@ def with_sampled_negatives(name, relations, samples):
 
 
 def test_pooleds_sampled_softmax_approaches_the_full_one(shop):
-    sampled, full = (with_sampled_negatives("pooled", shop.relations, samples)[0] for samples in (60, "null"))
+    sampled, full = (
+        with_sampled_negatives("pooled", shop.interactions, samples)[0] for samples in (60, "null")
+    )
     assert sampled != full and sampled == pytest.approx(full, rel=0.03)
 
 
 def test_bgcns_shared_negatives_approach_a_full_softmax_of_its_exported_scores(shop):
-    sampled, model, tables, batch = with_sampled_negatives("bgcn", shop.relations, 60)
+    sampled, model, tables, batch = with_sampled_negatives("bgcn", shop.interactions, 60)
     with torch.no_grad():
         vectors = model.export(Store(tables.get))
     logits = vectors["users"][batch["user"]] @ vectors["bundles"].T / model.config.temperature
     positives = logits[np.arange(200), batch["bundle"]]
-    others = logits - 1e9 * torch.tensor(dense(shop.relations.user_bundle)[batch["user"]])
+    others = logits - 1e9 * torch.tensor(dense(shop.interactions.user_bundle)[batch["user"]])
     assert sampled == pytest.approx(
         (others.logsumexp(1).logaddexp(positives) - positives).sum().item(), rel=0.03
     )
@@ -121,17 +126,27 @@ def test_renumbering_names_the_same_ids(first, second):
 
 def test_walked_neighbours_share_a_user(shop, monkeypatch):
     monkeypatch.setattr(cooccurrence_module, "MAX_COUNTED_PATHS", 0)
-    z, kept = dense(shop.relations.user_item), dense(cooccurrence_module.cooccurrence(shop.relations, 5)) > 0
+    z, kept = (
+        dense(shop.interactions.user_item),
+        dense(cooccurrence_module.cooccurrence(shop.interactions, 5)) > 0,
+    )
     counts = z.T @ z * (1 - np.eye(len(kept)))
     assert counts[kept].min() > 0 and 3 < kept.sum(1).mean() <= 5
     assert counts[kept].mean() > 1.3 * counts[counts > 0].mean()
 
 
 def test_an_instruction_is_the_nearest_of_its_anchors_surroundings(shop):
-    model, tables = built("bridge", shop.relations, "model.graph=sampled", "model.instruction_share=1")
+    model, tables = built("bridge", shop.interactions, "model.graph=sampled", "model.instruction_share=1")
     inputs = as_tensors(model.plan(batch_for(model, slice(0, 20)), STEP).inputs, "cpu")
-    summed = model.clusters.summed(tables["items"][inputs["ids"]][inputs["senders"]], inputs["blocks"])
-    rows = zip(inputs["surroundings"].tolist(), inputs["surroundings_summed"], inputs["sizes"], strict=True)
+    summed = model.clusters.summed(
+        tables["items"][inputs.item_ids][inputs.clusters.senders], inputs.clusters.blocks
+    )
+    rows = zip(
+        inputs.examples.surroundings.tolist(),
+        inputs.clusters.surroundings,
+        inputs.examples.sizes,
+        strict=True,
+    )
     for target, (near, places, size) in zip(model._targets(summed, inputs).tolist(), rows, strict=True):
         likeness = torch.cosine_similarity(summed[places[places >= 0]], summed[places[:1]])
         assert [i for i in target if i >= 0] == [near[n] for n in likeness.argsort(descending=True)[:size]]
@@ -151,7 +166,7 @@ class LargestMatrix(TorchDispatchMode):
 @pytest.mark.parametrize("name", SAMPLED)
 def test_neither_a_step_nor_an_export_makes_a_matrix_as_long_as_a_table(name, tmp_path, monkeypatch):
     monkeypatch.setattr(store, "ROWS_PER_CHUNK", 2000)
-    relations = generate_shop(ShopShape(9000, 9000, 9000, 20_000, 30_000, 3)).relations
+    relations = generate_shop(ShopShape(9000, 9000, 9000, 20_000, 30_000, 3)).interactions
     settings = [
         f"model={name}",
         "model.graph=sampled",
@@ -192,11 +207,11 @@ def test_a_large_shop_is_sampled_unasked_and_validated_on_a_fixed_sample(shop, d
 def test_bf16_stays_close_to_fp32(shop, name, graph):
     config, curves = compose_config([f"model={name}", f"model.graph={graph}"]).model, []
     for precision in ("fp32", "bf16"):
-        learner = Learner(config, shop.relations, Layout(precision=precision).resolved(), 0, ALONE)
+        learner = Learner(config, shop.interactions, Layout(precision=precision).resolved(), 0, ALONE)
         steps = [replace(STEP, number=number) for number in range(4)]
         batch = batch_for(learner.model, slice(0, 30))
         curves.append([learner.step(learner.prepare(batch, step), step).read() for step in steps])
-        assert {piece.tensor.dtype for piece in learner.pieces()} == {torch.float32}
+        assert {piece.tensor.dtype for piece in learner.shards()} == {torch.float32}
     assert curves[0] != curves[1]
     torch.testing.assert_close(*curves, rtol=0.03, atol=0.003)
 
@@ -209,12 +224,12 @@ def test_accumulation_equals_one_large_batch(shop, name, graph, optimizer, float
     settings = [f"model={name}", f"model.graph={graph}", f"model.table_optimizer={optimizer}", "model.dim=8"]
     config, results = compose_config([*settings, *quiet]).model, []
     for parts in (1, 3):
-        learner = Learner(config, shop.relations, Layout(accumulate=parts).resolved(), 0, ALONE)
+        learner = Learner(config, shop.interactions, Layout(accumulate=parts).resolved(), 0, ALONE)
         losses = []
         for number, size in enumerate([40, 2, 25]):
             step, batch = replace(STEP, number=number), batch_for(learner.model, slice(number, number + size))
             losses.append(learner.step(learner.prepare(batch, step), step).read())
-        results.append((losses, [piece.tensor for piece in learner.pieces()]))
+        results.append((losses, [piece.tensor for piece in learner.shards()]))
     torch.testing.assert_close(*results, rtol=1e-8, atol=1e-9)
 
 

@@ -13,16 +13,16 @@ from safetensors.numpy import load_file
 import bundlerec
 from bundlerec import UserError
 from bundlerec.data.dataset import write_dataset
-from bundlerec.data.relations import Relations
+from bundlerec.data.interactions import Interactions
 from bundlerec.data.vocabulary import Vocabulary
-from bundlerec.evaluation.topk import MAX_USERS, chunks
+from bundlerec.ranking.topk import MAX_USERS, chunks
 from tests.support import dense, flip_a_bit, sparse
 
 ODD_IDS = ["007", "7", "=1+1", "@x", "-3", "-a", 'a,"b"', "客户", "NA", "1_0"]
 
 
 def as_matrix(table, shop):
-    matrix = np.zeros((shop.relations.users, shop.relations.bundles))
+    matrix = np.zeros((shop.interactions.users, shop.interactions.bundles))
     matrix[tuple(shop.ids[kind].rows_of(table[kind].to_pylist()) for kind in ("user", "bundle"))] = 1
     return matrix
 
@@ -30,13 +30,13 @@ def as_matrix(table, shop):
 @pytest.fixture(scope="module")
 def odd_run(shop, tmp_path_factory):
     """Odd user ids, of which the first has no training history."""
-    folder, relations = tmp_path_factory.mktemp("odd"), shop.relations
+    folder, relations = tmp_path_factory.mktemp("odd"), shop.interactions
     x, y = dense(relations.user_bundle), dense(relations.user_item)
     x[0] = y[0] = 0
     users = Vocabulary([*ODD_IDS, *(f"u{n}" for n in range(len(ODD_IDS), relations.users))])
     odd = replace(
         shop,
-        relations=Relations.build(sparse(x), sparse(y), relations.bundle_item),
+        interactions=Interactions.build(sparse(x), sparse(y), relations.bundle_item),
         ids=shop.ids | {"user": users},
     )
     bundlerec.train(model="bgcn", data=write_dataset(odd, folder / "data"), out=folder / "run", epochs=1)
@@ -45,7 +45,7 @@ def odd_run(shop, tmp_path_factory):
 
 def test_recommendations_are_the_best_inner_products(run, shop):
     vectors = load_file(run / "model/weights.safetensors")
-    has = sum(map(dense, (shop.relations.user_bundle, *shop.held_out.values())))
+    has = sum(map(dense, (shop.interactions.user_bundle, *shop.held_out.values())))
     scores = (vectors["users"] @ vectors["bundles"].T - 1e9 * has)[5]
     names = shop.ids["bundle"].ids.to_pylist()
     user = shop.ids["user"].ids[5].as_py()
@@ -62,7 +62,7 @@ def test_recommendations_are_the_best_inner_products(run, shop):
 
 
 def test_by_default_a_user_is_offered_every_bundle_but_their_own(run, shop):
-    has = sum(map(dense, (shop.relations.user_bundle, *shop.held_out.values())))
+    has = sum(map(dense, (shop.interactions.user_bundle, *shop.held_out.values())))
     assert (as_matrix(bundlerec.recommend(run, k=10**4), shop) == 1 - has).all()
 
 
@@ -86,7 +86,10 @@ def test_unknown_users_and_users_with_no_history_get_popular_bundles(odd_run):
     table = model.recommend(["007", "stranger", 7], k=5, history="train").to_pydict()
     assert table["user"] == ["007"] * 5 + ["stranger"] * 5 + ["7"] * 5
     assert table["source"] == ["fallback"] * 10 + ["model"] * 5
-    assert table["score"][:10] == sorted(dense(model.shop.relations.user_bundle).sum(0), reverse=True)[:5] * 2
+    assert (
+        table["score"][:10]
+        == sorted(dense(model.dataset.interactions.user_bundle).sum(0), reverse=True)[:5] * 2
+    )
     assert model.recommend([]).num_rows == 0
 
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import bundlerec
-from bundlerec.data.dataset import Dataset
+from bundlerec.data.prepared import PreparedDataset
 from bundlerec.models.base import Step
 from bundlerec.parallel.world import World
-from bundlerec.training.config import compose_config
+from bundlerec.training.composing import compose_config
 from bundlerec.training.learner import Learner
 from bundlerec.training.loading import Loader, Turn
 from tests import simulated
@@ -27,7 +27,7 @@ FORMS = [
 
 def answers(model):
     """What each verb says, where the model has that verb."""
-    user, bundle, item = (ids.ids[3].as_py() for ids in model.shop.ids.values())
+    user, bundle, item = (ids.ids[3].as_py() for ids in model.dataset.ids.values())
     requests = {
         "recommend": lambda: model.recommend([user, "stranger"], k=3, deny=[bundle]),
         "unseen": lambda: model.recommend(items=[item], k=3, new_bundles={"new": [item]}),
@@ -48,9 +48,9 @@ def answers(model):
 
 
 def step_costs(data, form, device, workers):
-    dataset = Dataset(data)
+    dataset = PreparedDataset(data)
     config = compose_config(form.split())
-    learner = Learner(config.model, dataset.shop.training, config.parallel.resolved(), 0, World(device))
+    learner = Learner(config.model, dataset.dataset.training, config.parallel.resolved(), 0, World(device))
     loader = Loader(learner, dataset.streams[learner.model.stream], 50, 0, workers)
     for _ in range(2):  # the first also copies what stays on the device
         simulated.counts.clear()

@@ -5,7 +5,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 
 from bundlerec import UserError
-from bundlerec.data.prepare import open_dataset
+from bundlerec.data.opening import open_dataset
 from bundlerec.data.sources import SOURCES, git_blob_sha1
 from tests.support import flip_a_bit, public_data, run_process
 
@@ -42,7 +42,7 @@ def test_a_download_is_tried_again(published, monkeypatch):
     monkeypatch.setattr(
         SimpleHTTPRequestHandler, "do_GET", lambda h: (failures.pop() if failures else answer)(h)
     )
-    assert open_dataset("served").shop.relations.users == 301 and not failures
+    assert open_dataset("served").dataset.interactions.users == 301 and not failures
 
 
 def test_a_download_with_another_checksum_is_not_kept(published, cache):
@@ -60,7 +60,7 @@ def test_a_failed_download_says_how_to_work_offline(published):
 
 def test_bundlerec_data_comes_before_a_download(published, cache, monkeypatch):
     monkeypatch.setenv("BUNDLEREC_DATA", str(published.rename(published.with_name("served")).parent))
-    assert open_dataset("served").shop.relations.users == 301
+    assert open_dataset("served").dataset.interactions.users == 301
     assert not (cache / "downloads").exists()
 
 

@@ -31,4 +31,6 @@ def test_the_run_resumes_from_its_checkpoint_on_its_data_set(stored):
     settings = (stored / "settings.txt").read_text().split()
     metrics = bundlerec.train(*settings, data=stored / "data", out=stored / "run")
     assert metrics["curve"][0] == expected["curve"][0]  # its time too: the first epoch was not run again
-    assert metrics["test"] == pytest.approx(expected["test"], abs=0.02)
+    assert {name: metrics["test"][name] for name in expected["test"]} == pytest.approx(
+        expected["test"], abs=0.02
+    )

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bundlerec import UserError
-from bundlerec.data.dataset import Dataset
+from bundlerec.data.prepared import PreparedDataset
 from bundlerec.data.shards import Shards, concatenate, write_shards
 from bundlerec.data.stream import batches, prefetched
 from tests.support import dense
@@ -53,9 +53,9 @@ def test_a_rank_reads_only_its_blocks(tmp_path):
 
 
 def test_users_come_with_their_histories(data, shop):
-    shards = Dataset(data).streams["users"]
+    shards = PreparedDataset(data).streams["users"]
     records = concatenate([b.records for rank in range(3) for b in batches(shards, 50, 0, 0, 0, rank, 3)])
-    bundles, items = dense(shop.relations.user_bundle), dense(shop.relations.user_item)
+    bundles, items = dense(shop.interactions.user_bundle), dense(shop.interactions.user_item)
     assert sorted(records["user"]) == np.flatnonzero(bundles.any(1) | items.any(1)).tolist()
     assert (dense(records["bundles"]) == bundles[records["user"]]).all()
     assert (dense(records["items"]) == items[records["user"]]).all()

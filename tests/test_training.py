@@ -14,11 +14,12 @@ import bundlerec
 from bundlerec import UserError
 from bundlerec.data.dataset import write_dataset
 from bundlerec.data.generated import generate_shop
-from bundlerec.models.bgcn import Bgcn
-from bundlerec.training.config import compose_config, experiments
+from bundlerec.models.bgcn.model import Bgcn
+from bundlerec.training.composing import compose_config
 from bundlerec.training.learner import Learner
 from tests.support import (
     BUNDLEREC,
+    ROOT,
     SMALL,
     assert_same_run,
     curves,
@@ -69,7 +70,7 @@ def test_the_hard_phase_starts_from_the_best_weights(data, tmp_path, monkeypatch
 
 def test_the_run_folder(run):
     metrics, logged = metrics_of(run), curves(run)
-    names = {f"{metric}@{k}" for metric in ("recall", "ndcg") for k in (1, 2, 20, 40, 80)}
+    names = {f"{metric}@{k}" for metric in ("recall", "ndcg") for k in (1, 2, 5, 10, 20, 40, 80)}
     assert metrics["valid"].keys() == metrics["test"].keys() == names
     assert metrics["train_seconds"] > 0
     assert yaml.safe_load((run / "config.yaml").read_text())["model"]["dim"] == 64
@@ -88,7 +89,9 @@ def test_held_out_pairs_reach_no_weight_but_the_mix(shop, data, tmp_path):
     other = replace(shop, held_out=generate_shop(SMALL, seed=5).held_out)
     for name, source in {"a": data, "b": write_dataset(other, tmp_path / "other")}.items():
         bundlerec.train(data=source, out=tmp_path / name, epochs=1, device="cpu")
-    torch.testing.assert_close(*(weights_of(tmp_path / name) | {"mix": 0} for name in "ab"), rtol=0, atol=0)
+    torch.testing.assert_close(
+        *(weights_of(tmp_path / name) | {"reranker.weights": 0} for name in "ab"), rtol=0, atol=0
+    )
 
 
 def test_a_run_killed_twice_equals_an_unbroken_one(data, run, tmp_path):
@@ -203,7 +206,7 @@ def test_a_second_job_on_a_folder_is_refused(data, tmp_path):
         bundlerec.train(data=data, out=tmp_path)
 
 
-@pytest.mark.parametrize("experiment", experiments())
+@pytest.mark.parametrize("experiment", sorted(file.stem for file in (ROOT / "configs/experiment").iterdir()))
 def test_every_preset_trains(data, tmp_path, experiment):
     bundlerec.train(data=data, out=tmp_path, experiment=experiment, epochs=2)
     losses = [value for _, value in curves(tmp_path)["loss/total"]]

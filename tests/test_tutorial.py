@@ -16,8 +16,8 @@ import torch
 import bundlerec
 from bundlerec import UserError
 from bundlerec.cli import main
-from bundlerec.data.dataset import Dataset
-from bundlerec.training.refit import chosen_phases
+from bundlerec.data.prepared import PreparedDataset
+from bundlerec.jobs.refit import chosen_phases
 from tests.support import ROOT, curves, dense, metrics_of, public_data, weights_of
 
 
@@ -63,11 +63,11 @@ def test_the_table_has_titles_and_nothing_that_a_customer_has(walked):
 def test_a_refit_trains_on_everything_as_validation_chose(walked):
     source, live = walked / "runs/shop", walked / "runs/live"
     assert metrics_of(live)["epochs"] == metrics_of(source)["best_epoch"]
-    assert torch.equal(weights_of(live)["mix"], weights_of(source)["mix"])
-    before, after = Dataset(walked / "data/shop").shop, bundlerec.load(live).shop
-    everything = sum(map(dense, (before.relations.user_bundle, *before.held_out.values()))) > 0
+    assert torch.equal(weights_of(live)["reranker.weights"], weights_of(source)["reranker.weights"])
+    before, after = PreparedDataset(walked / "data/shop").dataset, bundlerec.load(live).dataset
+    everything = sum(map(dense, (before.interactions.user_bundle, *before.held_out.values()))) > 0
     assert (dense(after.training.user_bundle) == everything).all()
-    assert after.training.user_item.pairs > before.relations.user_item.pairs
+    assert after.training.user_item.pairs > before.interactions.user_item.pairs
     for verb in (bundlerec.evaluate, bundlerec.check):
         with pytest.raises(UserError, match="its source"):
             verb(live)
@@ -88,7 +88,7 @@ def test_a_refit_leaves_out_the_epochs_that_were_thrown_away():
 def test_a_warm_start_carries_rows_over_by_id(walked, tmp_path):
     tables = {"orders": walked / "export/orders.csv", "bundle_item": walked / "export/catalogue.csv"}
     bundlerec.import_data(**tables, valid_from="2026-11-15", out=tmp_path / "later")
-    old, new = (Dataset(folder).shop for folder in (walked / "data/shop", tmp_path / "later"))
+    old, new = (PreparedDataset(folder).dataset for folder in (walked / "data/shop", tmp_path / "later"))
     assert new.training.users > old.training.users and new.training.bundles > old.training.bundles
 
     brief = {

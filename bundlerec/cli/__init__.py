@@ -1,4 +1,4 @@
-"""The command line parses and prints. Each verb is a module whose docstring is its help."""
+"""The command line parses and prints. A verb's help is its module's docstring, and its request's fields."""
 
 import atexit
 import gc
@@ -9,40 +9,48 @@ import sys
 import time
 from collections.abc import Sequence
 from importlib import import_module
-from types import ModuleType
+from typing import Any
 
 from bundlerec.cli.arguments import Arguments, suggestion
 from bundlerec.errors import Stopped, UserError
 
-VERBS = (
-    "demo",
-    "import",
-    "inspect",
-    "train",
-    "evaluate",
-    "check",
-    "refit",
-    "recommend",
-    "generate",
-    "similar",
-    "explain",
-    "vectors",
-    "compare",
-    "doctor",
-)
+VERBS = {
+    "demo": "Generate a small shop, train the default model on it, and show the results. Needs no network.",
+    "import": "Turn a shop's own tables into a data set.",
+    "inspect": "Describe a data set: its sizes and splits, its leak, and the baselines' scores.",
+    "train": "Train a model, stop early on validation, and test the best one once.",
+    "evaluate": "Print a trained model's metrics beside chance and the baselines, whole and by slice.",
+    "check": "Say whether a finished run is fit to serve, for a script to act on.",
+    "refit": "Train a finished run again on all its data, as validation chose.",
+    "recommend": "List the best bundles for some users, for all, or for a history that belongs to no user.",
+    "generate": "Compose new bundles for some users, for all, or for a list of items.",
+    "similar": "List the bundles most like some bundles, or the items most like some items.",
+    "explain": "Show which of a user's bundles and items add most to a bundle's score.",
+    "vectors": "Write the users' or the bundles' vectors, for a vector index.",
+    "compare": "Compare runs: mean and spread over seeds, confidence intervals, and a t-test paired by user.",
+    "doctor": "Check versions, devices, the cache folder and a collective between ranks.",
+}
 # How long the other ranks of a node leave its first rank to report a mistake that they all met.
 DEFERENCE_SECONDS = 10
 OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
-def _verb(name: str) -> ModuleType:
+def _verb(name: str) -> Any:
     if name not in VERBS:
         raise UserError(f"unknown verb {name}{suggestion(name, VERBS)} The verbs are {', '.join(VERBS)}")
-    return import_module(f"bundlerec.cli.{name}")
+    tables = import_module("bundlerec.cli.tables")
+    return tables.TableVerb(name) if name in tables.TABLE_VERBS else import_module(f"bundlerec.cli.{name}")
+
+
+def _help(name: str) -> str:
+    usage, example, rest = _verb(name).__doc__.partition("example")
+    fields = [field for kind in getattr(_verb(name), "REQUESTS", ()) for field in kind.described_fields()]
+    options = "".join(f"  {key:<22} {meaning}\n" for key, meaning in fields) + "\n" * bool(fields)
+    return f"{VERBS[name]}\n\n{usage}{options}{example}{rest}"
 
 
 def _overview() -> str:
-    verbs = "\n".join(f"  {name:<11}{str(_verb(name).__doc__).splitlines()[0]}" for name in VERBS)
+    verbs = "\n".join(f"  {name:<11}{summary}" for name, summary in VERBS.items())
     return f"usage: bundlerec VERB key=value ...\n\n{verbs}\n\nexample: bundlerec train --help"
 
 
@@ -58,7 +66,7 @@ def _run(words: Sequence[str]) -> int:
     elif words[0] == "--version":
         print(import_module("importlib.metadata").version("bundlerec"))
     elif {"-h", "--help"} & set(words):
-        print(_verb(words[0]).__doc__, end="")
+        print(_help(words[0]), end="")
     else:
         _start_logging()
         return _verb(words[0]).run(Arguments(words[1:])) or 0

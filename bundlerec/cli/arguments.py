@@ -4,9 +4,11 @@ import difflib
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
 from bundlerec.errors import UserError, check_given_once
+from bundlerec.ids import as_utf8
 
 EXCLUSIONS = ("deny", "unavailable", "exclude")  # given twice, these add up
 
@@ -31,17 +33,13 @@ def _file_text(key: str, value: str) -> str:
         raise UserError(f"cannot read {key}={value} as UTF-8 text: {error}") from None
 
 
-def _as_utf8(word: str) -> str:
-    """Under an ASCII locale Python cannot decode the arguments, and ids are stored as UTF-8."""
-    return word.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
-
-
 def _as_yaml(text: str) -> Any:
     import yaml
 
+    text = as_utf8(text)
     try:
         if isinstance(node := yaml.compose(text, yaml.BaseLoader), yaml.MappingNode):
-            check_given_once(f"{key.value}={place}" for place, (key, _) in enumerate(node.value))
+            check_given_once(f"{key.value}={index}" for index, (key, _) in enumerate(node.value))
         return yaml.load(text, yaml.BaseLoader)  # which leaves every value as text
     except (yaml.YAMLError, RecursionError):
         return None
@@ -54,14 +52,13 @@ def _are_ids(ids: Any) -> bool:
 def _ids(key: str, value: str) -> list[str]:
     if value.startswith("@"):
         return [line for line in _file_text(key, value).split("\n") if line.strip()]
-    value = _as_utf8(value)
     if not (value and _are_ids(ids := _as_yaml(value if value.startswith("[") else f"[{value}]"))):
         raise UserError(f"cannot read {key}={value}: write {key}=[a,b], with odd ids in quotes")
     return ids
 
 
 def _named_ids(key: str, value: str) -> dict[str, list[str]]:
-    lists = _as_yaml(_file_text(key, value) if value.startswith("@") else _as_utf8(value))
+    lists = _as_yaml(_file_text(key, value) if value.startswith("@") else value)
     if not isinstance(lists, dict) or not all(map(_are_ids, lists.values())):
         raise UserError(f"cannot read {key}={value}: write {key}='{{name: [a, b], other: [c, d]}}'")
     return lists
@@ -74,14 +71,21 @@ def _converted(convert: Callable[[str], Any], expected: str, key: str, value: st
         raise UserError(f"{key}={value}: expected {expected}") from None
 
 
-def _id(key: str, value: str) -> str:
-    return _as_utf8(_text(key, value))
-
-
-TEXT, ID, IDS, NAMED_IDS = _text, _id, _ids, _named_ids
+TEXT = _text
 WHOLE = partial(_converted, int, "a whole number")
 NUMBER = partial(_converted, float, "a number")
 SWITCH = partial(_converted, lambda value: {"true": True, "false": False}[value.lower()], "true or false")
+
+
+def _reader(kind: Any) -> Callable[[str, str], Any]:
+    """How to read a value of this type, or of this type or None."""
+    if get_origin(kind) in (Annotated, Union, UnionType):
+        return _reader(get_args(kind)[0])
+    if get_origin(kind) is list:
+        is_text = get_args(kind)[0] is str
+        return _ids if is_text else lambda key, value: [WHOLE(key, part) for part in _ids(key, value)]
+    readers: dict[Any, Any] = {int: WHOLE, float: NUMBER, bool: SWITCH, dict: _named_ids}
+    return readers.get(get_origin(kind) or kind, TEXT)
 
 
 class Arguments:
@@ -117,6 +121,13 @@ class Arguments:
         if others:
             key = others[0].partition("=")[0]
             raise UserError(f"unknown setting {key}{suggestion(key, readers)}")
+        return values
+
+    def request(self, *kinds: Any, **readers: Any) -> dict[str, Any]:
+        """The fields of these kinds of `Request`, each read as its type says, and the keys of `readers`."""
+        fields = {name: field for kind in kinds for name, field in kind.model_fields.items()}
+        values = self.only(**{name: _reader(field.annotation) for name, field in fields.items()}, **readers)
+        require(values, *(name for name, field in fields.items() if field.is_required()))
         return values
 
 

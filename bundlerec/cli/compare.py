@@ -1,9 +1,4 @@
-"""Compare runs: mean and spread over seeds, confidence intervals, and a t-test paired by user.
-
-usage: bundlerec compare runs=[A,B,...] [metric=recall@20] [split=test]
-
-  runs=   run folders, or folders of runs such as a sweep's out=; all on the same data and split
-  split=  use valid when you are choosing among the runs
+"""usage: bundlerec compare runs=[A,B,...] [metric=recall@20] [split=test]
 
 Runs that differ only in their seed form a group. Each group is tested against the best.
 
@@ -15,10 +10,14 @@ example:
 from typing import Any
 
 import bundlerec
-from bundlerec.cli.arguments import IDS, TEXT, Arguments, require
+from bundlerec.cli.arguments import Arguments
 from bundlerec.cli.printing import print_table, say
+from bundlerec.requests import CompareRequest
 
 HEADERS = ["group", "seeds", "mean", "spread", "95% by seed", "95% by user", "to the best", "95% paired", "p"]
+
+
+REQUESTS = [CompareRequest]
 
 
 def _shown(key: str, value: Any) -> Any:
@@ -28,8 +27,7 @@ def _shown(key: str, value: Any) -> Any:
 
 
 def run(arguments: Arguments) -> None:
-    settings = arguments.only(runs=IDS, metric=TEXT, split=TEXT)
-    require(settings, "runs")
+    settings = arguments.request(*REQUESTS)
     rows = bundlerec.compare(**settings)
     print_table(HEADERS, [[_shown(*cell) for cell in row.items() if cell[0] != "leaks"] for row in rows])
     if rows[0]["leaks"]:

@@ -1,6 +1,4 @@
-"""Generate a small shop, train the default model on it, and show the results. Needs no network.
-
-usage: bundlerec demo [out=RUN] [key=value ...]
+"""usage: bundlerec demo [out=RUN] [key=value ...]
        bundlerec demo export=FOLDER
 
   export=  only write a generated shop's CSV files, on which to try `bundlerec import`

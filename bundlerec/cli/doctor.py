@@ -1,6 +1,4 @@
-"""Check versions, devices, the cache folder and a collective between ranks.
-
-usage: bundlerec doctor
+"""usage: bundlerec doctor
 
 Exits with status 1 if a check fails. Under torchrun it checks every rank of the job.
 

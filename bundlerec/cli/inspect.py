@@ -1,24 +1,22 @@
-"""Describe a data set: sizes, sparsity, what the held-out pairs can show, the leak, and the rules' scores.
-
-usage: bundlerec inspect data=DATA [item_history=published|rebuilt] [repeats=false]
-
-  item_history=rebuilt  replace each user's items by those of their training bundles, which cannot leak
+"""usage: bundlerec inspect data=DATA [item_history=published|rebuilt] [repeats=false]
 
 example:
   bundlerec inspect data=clothing
 """
 
 import bundlerec
-from bundlerec.cli.arguments import SWITCH, TEXT, Arguments, require
-from bundlerec.cli.printing import describe_leak, print_data, print_rankers, print_support, say
+from bundlerec.cli.arguments import Arguments
+from bundlerec.cli.printing import describe_leak, print_data, print_rankers, print_splits, say
+from bundlerec.requests import InspectRequest
+
+REQUESTS = [InspectRequest]
 
 
 def run(arguments: Arguments) -> None:
-    settings = arguments.only(data=TEXT, item_history=TEXT, repeats=SWITCH)
-    require(settings, "data")
+    settings = arguments.request(*REQUESTS)
     found = bundlerec.inspect(**settings)
     print_data(found)
-    print_support(found)
+    print_splits(found)
     if not found["objection"]:
         say(f"\n{describe_leak(found['leak'])}\n")
         print_rankers(found["baselines"])

@@ -4,16 +4,11 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-SHOWN_METRICS = (
-    "recall@1",
-    "recall@2",
-    "recall@20",
-    "ndcg@20",
-    "recall@40",
-    "ndcg@40",
-    "recall@80",
-    "ndcg@80",
-)
+
+def shown_metrics(metrics: Iterable[str]) -> list[str]:
+    """Every recall, and NDCG from 20 on, to keep a table narrow."""
+    cutoffs = [int(name.removeprefix("recall@")) for name in metrics if name.startswith("recall@")]
+    return [f"{metric}@{k}" for k in cutoffs for metric in ("recall", "ndcg")[: 1 + (k >= 20)]]
 
 
 def is_main() -> bool:
@@ -46,12 +41,13 @@ def print_arrow(table: Any) -> None:
 
 
 def print_rankers(rankers: dict[str, Any]) -> None:
+    shown = shown_metrics(rankers["chance"]["test"])
     rows = [
-        [split, name, *(metrics[split][metric] for metric in SHOWN_METRICS)]
+        [split, name, *(metrics[split][metric] for metric in shown)]
         for split in ("valid", "test")
         for name, metrics in rankers.items()
     ]
-    print_table(["split", "model", *SHOWN_METRICS], rows)
+    print_table(["split", "model", *shown], rows)
 
 
 def describe_leak(leak: dict[str, Any]) -> str:
@@ -84,10 +80,10 @@ def _part(count: int, whole: int) -> str:
     return f"{count:,} ({count / max(whole, 1):.0%})"
 
 
-def print_support(results: dict[str, Any]) -> None:
+def print_splits(results: dict[str, Any]) -> None:
     rows = []
-    for split, facts in results["support"].items():
-        users, returning, bundles, seen, repeats = facts.values()
+    for split, statistics in results["support"].items():
+        users, returning, bundles, seen, repeats = statistics.values()
         rows.append(
             [split, f"{users:,}", _part(returning, users), f"{bundles:,}", _part(seen, bundles), repeats]
         )
@@ -100,13 +96,13 @@ def print_support(results: dict[str, Any]) -> None:
 
 def print_metrics(results: dict[str, Any]) -> None:
     if results["objection"]:
-        print_support(results)
+        print_splits(results)
         return
     print_rankers({results["model"]: results} | results["baselines"])
     if (slices := results["slices"]).keys() & {"returning users", "new users"}:
         rankers = {
             results["model"]: results,
-            **{rule: results["baselines"][rule] for rule in ("popularity", "overlap")},
+            **{heuristic: results["baselines"][heuristic] for heuristic in ("popularity", "overlap")},
         }
         say()
         print_table(
@@ -124,7 +120,10 @@ def print_metrics(results: dict[str, Any]) -> None:
     for split, users in results["users"].items():
         if users < (everyone := results["support"][split]["users"]):
             say(f"\nThe {split} figures are of a fixed sample: {users:,} of {everyone:,} users.")
-    if (rule := results["best_on_validation"]) != "model":
-        say(f"\nThe rule {rule} beats {results['model']} on validation. Serve it: recommend ranker={rule}")
+    if (heuristic := results["best_on_validation"]) != "model":
+        say(
+            f"\nThe baseline {heuristic} beats {results['model']} on validation. Serve it: "
+            f"recommend ranker={heuristic}"
+        )
     if results["leak"]["leaks"]:
         say(f"\n{describe_leak(results['leak'])}")

@@ -1,6 +1,4 @@
-"""Train a finished run again on all its data, for the epochs and with the mix that validation chose.
-
-usage: bundlerec refit run=RUN out=RUN2 [device=auto] [parallel.tables=auto ...]
+"""usage: bundlerec refit run=RUN out=RUN2 [device=auto] [parallel.tables=auto ...]
 
 The result has seen the newest sales, so serve it. Nothing is left to test it on: its figures are RUN's.
 

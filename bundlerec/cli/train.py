@@ -1,11 +1,11 @@
-"""Train a model, stop early on validation, and test the best one once.
-
-usage: bundlerec train data=DATA out=RUN [model=MODEL] [key=value ...]
+"""usage: bundlerec train data=DATA out=RUN [model=MODEL] [key=value ...]
 
   data=        a benchmark's name, a folder in the benchmark format, or a folder that import wrote
   out=         the run's folder; the same command on the same data resumes there
   model=       joint (default), pooled (fast), bgcn, bridge, crosscbr, lightgcn, mfbpr, popularity, overlap
   experiment=  a preset, such as bgcn_paper
+  layout=      where tables and dense weights live: laptop, replicated, sharded, large
+  config_dir=  a folder with your own model/, layout/ and experiment/ files
   warm_start=  an earlier run, whose best weights are the start
   seed=0       epochs=200       model.lr=0.01       parallel.tables=auto   ...
   --multirun   train every combination of values such as seed=0,1,2, each in a folder of out=
@@ -18,19 +18,19 @@ examples:
 
 import bundlerec
 from bundlerec.cli.arguments import TEXT, Arguments, require
-from bundlerec.cli.printing import SHOWN_METRICS, describe_leak, print_metrics, print_table, say
+from bundlerec.cli.printing import describe_leak, print_metrics, print_table, say, shown_metrics
 
 
 def run(arguments: Arguments) -> None:
     list_settings = arguments.flag("--settings")
     multirun = arguments.flag("--multirun") | arguments.flag("-m")
-    paths, overrides = arguments.split(data=TEXT, out=TEXT, warm_start=TEXT)
-    if start := paths.pop("warm_start", None):  # a path is taken as typed
-        from bundlerec.training.config import as_override
+    paths, overrides = arguments.split(data=TEXT, out=TEXT, warm_start=TEXT, config_dir=TEXT)
+    for key in paths.keys() & {"warm_start", "config_dir"}:  # a path is taken as typed
+        from bundlerec.training.composing import as_override
 
-        overrides.append(as_override("warm_start", start))
+        overrides.append(as_override(key, paths.pop(key)))
     if list_settings or (len(paths) < 2 and not multirun):
-        from bundlerec.training.config import compose_config
+        from bundlerec.training.composing import compose_config
 
         config = compose_config(overrides)  # `dta=x` is better called misspelt than data= missing
         if list_settings:
@@ -41,7 +41,8 @@ def run(arguments: Arguments) -> None:
         print_metrics(bundlerec.train(*overrides, **paths))
         return
     results = bundlerec.sweep(*overrides, **paths)
-    rows = [[result["run"], *map(result["valid"].get, SHOWN_METRICS)] for result in results]
-    print_table(["validation, best first", *SHOWN_METRICS], rows)
+    shown = shown_metrics(results[0]["valid"] if results else ())
+    rows = [[result["run"], *map(result["valid"].get, shown)] for result in results]
+    print_table(["validation, best first", *shown], rows)
     for leak in [result["leak"] for result in results if result["leak"]["leaks"]][:1]:
         say(f"\n{describe_leak(leak)}")

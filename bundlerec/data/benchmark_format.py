@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from bundlerec.data.csr import Csr
-from bundlerec.data.relations import Relations
-from bundlerec.data.shop import HELD_OUT, KINDS, MAX_IDS, Shop, check_bundle_size
+from bundlerec.data.dataset import HELD_OUT, KINDS, MAX_IDS, Dataset, check_bundle_size
+from bundlerec.data.interactions import Interactions
 from bundlerec.data.vocabulary import Vocabulary
 from bundlerec.errors import UserError
 
@@ -96,7 +96,7 @@ def _read_numbers(file: Path, limits: dict[str, int]) -> np.ndarray:
     return whole
 
 
-def read_shop(files: dict[str, Path]) -> Shop:
+def read_dataset(files: dict[str, Path]) -> Dataset:
     counts = _read_numbers(files["size"], {f"{kind} count": MAX_IDS + 1 for kind in KINDS})
     if len(counts) != 1 or not counts.all():
         raise UserError(f"{files['size']} must have one line: the counts of users, bundles and items")
@@ -114,8 +114,8 @@ def read_shop(files: dict[str, Path]) -> Shop:
     for split, pairs in held_out.items():
         if repeated := int(train.contains(pairs.row_ids(), pairs.indices).sum()):
             log.warning("%d pairs of %s are training pairs too, and count as misses", repeated, files[split])
-    relations = Relations.build(
+    interactions = Interactions.build(
         train, relation("user_item", "user", "item"), relation("bundle_item", "bundle", "item")
     )
-    check_bundle_size(f"a bundle of {files['bundle_item']}", relations.bundle_item.lengths.max())
-    return Shop(relations, held_out, {kind: Vocabulary.numbered(sizes[kind]) for kind in KINDS})
+    check_bundle_size(f"a bundle of {files['bundle_item']}", interactions.bundle_item.lengths.max())
+    return Dataset(interactions, held_out, {kind: Vocabulary.numbered(sizes[kind]) for kind in KINDS})

@@ -80,6 +80,10 @@ class Csr:
         positions += np.arange(indptr[-1])
         return Csr(indptr, self.indices.take(positions), self.columns)
 
+    def first(self, rows: int) -> "Csr":
+        """It copies nothing."""
+        return Csr(self.indptr[: rows + 1], self.indices[: self.indptr[rows]], self.columns)
+
     def keep(self, entries: np.ndarray) -> "Csr":
         """Only the entries of `indices` whose flag is set."""
         return Csr(offsets_of(entries)[self.indptr], self.indices.compress(entries), self.columns)
@@ -115,13 +119,13 @@ class Csr:
         return theirs.take(np.searchsorted(theirs, mine), mode="clip") == mine if other.pairs else mine < 0
 
     def among(self, columns: np.ndarray) -> "Csr":
-        """Only these sorted columns, numbered by their place."""
+        """Only these sorted columns, numbered by their index."""
         if self.columns <= TABLE_PAYS * self.pairs:
             (table := np.full(self.columns, -1, np.int32))[columns] = np.arange(len(columns))
             found = table.take(self.indices)
             return Csr(self.indptr, found.astype(np.int64), len(columns)).keep(found >= 0)
-        places = np.searchsorted(columns, self.indices)
-        return Csr(self.indptr, places, len(columns)).keep(np.append(columns, -1)[places] == self.indices)
+        indices = np.searchsorted(columns, self.indices)
+        return Csr(self.indptr, indices, len(columns)).keep(np.append(columns, -1)[indices] == self.indices)
 
     @property
     def pairs(self) -> int:
@@ -147,17 +151,13 @@ class Csr:
     def transposed(self) -> "Csr":
         return Csr.from_scipy(self.to_scipy(bool).T)
 
-    def _search(self, rows: np.ndarray, targets: np.ndarray, among_gaps: bool) -> np.ndarray:
-        """Binary search in many rows at once: how many of a row's entries are at most its target.
-
-        With `among_gaps`, an entry's value is the number of columns below it that the row lacks.
-        """
+    def _search(self, rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """Binary search in many rows at once: how many of a row's entries are at most its target."""
         start, lengths = self.indptr[rows], self.lengths_of(rows)
         count = np.zeros(np.broadcast_shapes(rows.shape, targets.shape), np.int64)
         for bit in reversed(range(int(lengths.max(initial=0)).bit_length())):
             probe = count + ((1 << bit) - 1)
-            values = self.indices.take(start + probe, mode="clip")
-            count += ((probe < lengths) & ((values - probe if among_gaps else values) <= targets)) << bit
+            count += ((probe < lengths) & (self.indices.take(start + probe, mode="clip") <= targets)) << bit
         return count
 
     def contains(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -167,7 +167,7 @@ class Csr:
             table = np.zeros((len(self) + 1, self.columns + 1), bool)  # the last are for -1
             table[self.row_ids(), self.indices] = True
             return table[rows, np.minimum(columns, self.columns)]
-        count = self._search(rows, columns, among_gaps=False)
+        count = self._search(rows, columns)
         if not self.pairs:
             return count > 0
         return (count > 0) & (self.indices[self.indptr[rows] + count - 1] == columns)
@@ -179,9 +179,3 @@ class Csr:
             (self.indptr[rows] + (uniform * lengths).astype(np.int64))[lengths > 0]
         ]
         return drawn
-
-    def draw_non_member(self, rows: np.ndarray, uniform: np.ndarray) -> np.ndarray:
-        """For numbers in [0, 1), an equally likely column that each row lacks; -1 if it lacks none."""
-        lacking = self.columns - self.lengths_of(rows)
-        nth = (uniform * lacking).astype(np.int64)
-        return np.where(lacking > 0, nth + self._search(rows, nth, among_gaps=True), -1)

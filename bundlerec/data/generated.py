@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from bundlerec.data.csr import Csr
-from bundlerec.data.relations import Relations
-from bundlerec.data.shop import HELD_OUT, SPLIT_ENDS, Shop
+from bundlerec.data.dataset import HELD_OUT, SPLIT_ENDS, Dataset
+from bundlerec.data.interactions import Interactions
 from bundlerec.data.vocabulary import Vocabulary
 from bundlerec.randomness import generator
 
@@ -38,18 +38,24 @@ class ShopShape:
     loyalty: float = 0.85  # the chance that a choice follows the chooser's taste
 
 
-def _names(kind: str, places: np.ndarray, tastes: int) -> Vocabulary:
+def _names(kind: str, indices: np.ndarray, tastes: int) -> Vocabulary:
     themes = list(THEMES)
     names = []
-    for row, place in enumerate(places.tolist()):
-        theme = themes[place % tastes % len(themes)]
-        noun = THEMES[theme][place // tastes % len(THEMES[theme])] if kind == "item" else "kit"
+    for row, index in enumerate(indices.tolist()):
+        theme = themes[index % tastes % len(themes)]
+        noun = THEMES[theme][index // tastes % len(THEMES[theme])] if kind == "item" else "kit"
         names.append(f"{theme}-fan-{row}" if kind == "user" else f"{theme}-{noun}-{row}")
     return Vocabulary(names)
 
 
-def generate_shop(shape: ShopShape, seed: int = 0, named: bool = False) -> Shop:
-    """Every user, bundle and item has one taste. With `named`, its id says which."""
+def generate_shop(shape: ShopShape, seed: int = 0, named: bool = False) -> Dataset:
+    """A data set in which every user, bundle and item has one planted taste.
+
+    Args:
+        shape: Its sizes.
+        seed: Decides all of it.
+        named: Whether each id says its taste, or is only a number.
+    """
     rng = generator(seed, "shop")
     counts = {"user": shape.users, "bundle": shape.bundles, "item": shape.items}
     tastes = min(shape.tastes, *counts.values())
@@ -66,8 +72,8 @@ def generate_shop(shape: ShopShape, seed: int = 0, named: bool = False) -> Shop:
         strays = rng.random(len(rows), np.float32) >= shape.loyalty
         taste[strays] = rng.integers(tastes, size=strays.sum())
         members = (counts[chosen] - taste + tastes - 1) // tastes
-        places = (rng.random(len(rows)) ** SKEW * members).astype(np.int32) * tastes + taste
-        return Csr.from_pairs(rows, id_at[chosen][places], (len(activity), counts[chosen]))
+        indices = (rng.random(len(rows)) ** SKEW * members).astype(np.int32) * tastes + taste
+        return Csr.from_pairs(rows, id_at[chosen][indices], (len(activity), counts[chosen]))
 
     activity, breadth = rng.lognormal(0, 0.8, shape.users), rng.lognormal(0, 0.5, shape.bundles)
     bundle_item = choose("bundle", breadth, "item", shape.bundles * shape.bundle_size, least=2)
@@ -83,6 +89,6 @@ def generate_shop(shape: ShopShape, seed: int = 0, named: bool = False) -> Shop:
         kind: _names(kind, place_of[kind], tastes) if named else Vocabulary.numbered(count)
         for kind, count in counts.items()
     }
-    return Shop(
-        Relations.build(train, user_item, bundle_item), dict(zip(HELD_OUT, held_out, strict=True)), ids
+    return Dataset(
+        Interactions.build(train, user_item, bundle_item), dict(zip(HELD_OUT, held_out, strict=True)), ids
     )

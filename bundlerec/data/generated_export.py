@@ -41,20 +41,25 @@ def _order_lines(rng: np.random.Generator, kits: list[list[str]], items: list[li
 
 
 def demo_export(folder: str | os.PathLike[str], seed: int = 0) -> None:
-    """orders.csv, catalogue.csv and products.csv, in a new folder."""
+    """Write a generated shop's orders.csv, catalogue.csv and products.csv.
+
+    Args:
+        folder: A new folder.
+        seed: Decides the shop.
+    """
     if (folder := Path(folder).expanduser()).exists():
         raise UserError(f"{folder} exists: choose a new folder")
     rng, catalogue = generator(seed, "export"), []
     titles: dict[str, str] = {}
     items, kits = ([[] for _ in THEMES] for _ in range(2))  # type: ignore[var-annotated]
-    for place, (theme, nouns) in enumerate(THEMES.items()):
+    for index, (theme, nouns) in enumerate(THEMES.items()):
         for title in (f"{grade} {theme} {noun}" for noun in nouns for grade in GRADES):
             titles[sku := f"{len(titles) + 1:04d}"] = title
-            items[place].append(sku)
+            items[index].append(sku)
         for number in range(1, KITS_PER_THEME + 1):
             titles[kit := f"KIT-{theme.upper()}-{number:02d}"] = f"{theme.capitalize()} kit no. {number}"
-            kits[place].append(kit)
-            catalogue += [(kit, sku) for sku in rng.choice(items[place], rng.integers(3, 7), replace=False)]
+            kits[index].append(kit)
+            catalogue += [(kit, sku) for sku in rng.choice(items[index], rng.integers(3, 7), replace=False)]
 
     lines = sorted(_order_lines(rng, kits, items))
     numbers = {day: 10_001 + n for n, day in enumerate(dict.fromkeys(line[0] for line in lines))}

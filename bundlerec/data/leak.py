@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from bundlerec.data.csr import Csr
-from bundlerec.data.relations import Relations
-from bundlerec.data.shop import Shop
+from bundlerec.data.dataset import Dataset
+from bundlerec.data.interactions import Interactions
 from bundlerec.randomness import generator
 
 SAMPLED_USERS = 5000
@@ -16,10 +16,10 @@ PRODUCTS_PER_CHUNK = 2**22
 LEAKY_SHARE, LEAKY_TIMES_CHANCE = 0.1, 10
 
 
-def _covered(relations: Relations, items: Csr) -> Csr:
+def _covered(interactions: Interactions, items: Csr) -> Csr:
     """For each row of items, the bundles that it holds whole."""
-    holders, sizes = relations.item_bundle.to_scipy(), relations.bundle_item.lengths
-    parts, size = [], max(1, PRODUCTS_PER_CHUNK // relations.bundles)
+    holders, sizes = interactions.item_bundle.to_scipy(), interactions.bundle_item.lengths
+    parts, size = [], max(1, PRODUCTS_PER_CHUNK // interactions.bundles)
     for start in range(0, len(items), size):
         shared = items[start : start + size].to_scipy() @ holders
         shared.data = shared.data == sizes[shared.indices]
@@ -28,32 +28,34 @@ def _covered(relations: Relations, items: Csr) -> Csr:
     return Csr.stack(parts)
 
 
-def measure_leak(shop: Shop) -> dict[str, Any]:
+def measure_leak(dataset: Dataset) -> dict[str, Any]:
     """The share of held-out pairs that the item history covers, and the same for random bundles.
 
     Bundles overlap, so a user's training bundles can cover a held-out one honestly. The verdict rests on
     the `unexplained` share, which they do not cover.
     """
-    relations, held_out = shop.relations, shop.held_out["valid"] | shop.held_out["test"]
+    interactions, held_out = dataset.interactions, dataset.held_out["valid"] | dataset.held_out["test"]
     if not held_out.pairs:
         return {"share": 0.0, "chance": 0.0, "unexplained": 0.0, "leaks": False}
     users = np.sort(generator("leak").permutation(np.flatnonzero(held_out.lengths))[:SAMPLED_USERS])
-    train, answers, covered = (
-        relations.user_bundle[users],
+    train, ground_truth, covered = (
+        interactions.user_bundle[users],
         held_out[users],
-        _covered(relations, relations.user_item[users]),
+        _covered(interactions, interactions.user_item[users]),
     )
-    rows = answers.row_ids()
-    given_away = covered.contains(rows, answers.indices)
+    rows = ground_truth.row_ids()
+    given_away = covered.contains(rows, ground_truth.indices)
     explained = np.zeros_like(given_away)
     if given_away.any():
-        suspects, places = np.unique(rows[given_away], return_inverse=True)
-        honest = _covered(relations, train[suspects] @ relations.bundle_item)
-        explained[given_away] = honest.contains(places, answers.indices[given_away])
+        suspects, indices = np.unique(rows[given_away], return_inverse=True)
+        honest = _covered(interactions, train[suspects] @ interactions.bundle_item)
+        explained[given_away] = honest.contains(indices, ground_truth.indices[given_away])
 
     offered = covered.keep(~train.contains(covered.row_ids(), covered.indices))
     chance = float(
-        np.average(offered.lengths / (train.columns - train.lengths).clip(min=1), weights=answers.lengths)
+        np.average(
+            offered.lengths / (train.columns - train.lengths).clip(min=1), weights=ground_truth.lengths
+        )
     )
     unexplained = float((given_away & ~explained).mean())
     return {
@@ -61,11 +63,17 @@ def measure_leak(shop: Shop) -> dict[str, Any]:
         "chance": chance,
         "unexplained": unexplained,
         # Before a cut in time, having bought a bundle's items one by one is an honest sign.
-        "leaks": shop.split.by != "time" and unexplained >= max(LEAKY_SHARE, LEAKY_TIMES_CHANCE * chance),
+        "leaks": dataset.split.by != "time" and unexplained >= max(LEAKY_SHARE, LEAKY_TIMES_CHANCE * chance),
     }
 
 
-def with_rebuilt_history(shop: Shop) -> Shop:
+def with_rebuilt_history(dataset: Dataset) -> Dataset:
     """Each user's items become those of their training bundles, which owe nothing to the held-out pairs."""
-    sales, contents = shop.relations.user_bundle, shop.relations.bundle_item
-    return replace(shop, relations=Relations.build(sales, sales @ contents, contents), held_items={})
+    sales, contents = dataset.interactions.user_bundle, dataset.interactions.bundle_item
+    return replace(
+        dataset,
+        interactions=Interactions.build(sales, sales @ contents, contents),
+        held_items={},
+        events=None,
+        features={},
+    )

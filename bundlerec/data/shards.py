@@ -44,7 +44,7 @@ def _members(block: Records) -> dict[str, np.ndarray]:
         if isinstance(column, Csr):
             members[f"{name}.lengths.npy"] = column.lengths.astype(np.int32)
             column = column.indices
-        members[f"{name}.npy"] = column.astype(np.int32)
+        members[f"{name}.npy"] = column.astype(np.int64 if name == "timestamp" else np.int32)
     return members
 
 

@@ -44,10 +44,10 @@ class Epochs:
         mine = share_of(size, *self._place)
         position, stop, parts = offset + mine.start, offset + mine.stop, [self._shards.empty()]
         while position < stop:
-            place = np.searchsorted(starts, position, side="right") - 1
-            rows = slice(position - starts[place], stop - starts[place])
-            parts.append(select(self._read(self._order[place]), rows))
-            position = starts[place + 1]
+            index = np.searchsorted(starts, position, side="right") - 1
+            rows = slice(position - starts[index], stop - starts[index])
+            parts.append(select(self._read(self._order[index]), rows))
+            position = starts[index + 1]
         return Batch(concatenate(parts), size)
 
 

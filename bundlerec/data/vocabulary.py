@@ -2,44 +2,15 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-
-from bundlerec.errors import UserError
-
-Ids = Iterable[str | int | float] | str | int | float
-MAX_ID_LENGTH = 256
-
-
-def _id_text(value: Any) -> str:
-    if isinstance(value, pa.Scalar):
-        value = value.as_py()
-    elif hasattr(value, "tolist"):  # a number of NumPy or torch
-        value = value.tolist()
-    if isinstance(value, list | tuple):
-        raise UserError("ids come in a flat list, and these are nested")
-    if not (isinstance(value, float) and value.is_integer()):
-        return str(value)
-    if abs(value) >= 2**53:
-        raise UserError(f"the id {value} is a float, too long to be exact: give it as text")
-    return str(int(value))
-
-
-def id_list(ids: Ids) -> list[str]:
-    """As text and without repeats. A lone id is a list of one."""
-    values: Any = ids.tolist() if hasattr(ids, "tolist") else ids
-    lone = isinstance(values, str) or not isinstance(values, Iterable)
-    names = list(dict.fromkeys(v if type(v) is str else _id_text(v) for v in ([values] if lone else values)))
-    if (longest := max(map(len, names), default=0)) > MAX_ID_LENGTH:
-        raise UserError(f"an id has {longest:,} characters, and the limit is {MAX_ID_LENGTH}")
-    return names
 
 
 def _tidied(name: str) -> str:
@@ -108,9 +79,9 @@ class Vocabulary:
     def rows_meant(self, ids: Sequence[str]) -> np.ndarray:
         """As `rows_of`, but an id that is not known as written is tried without padding, and as a float."""
         rows = self.rows_of(ids)
-        for place in np.flatnonzero(rows < 0).tolist():
-            tidy = _tidied(ids[place])
-            rows[place] = self._rows.get(tidy, self._rows.get(f"{tidy}.0", -1))
+        for index in np.flatnonzero(rows < 0).tolist():
+            tidy = _tidied(ids[index])
+            rows[index] = self._rows.get(tidy, self._rows.get(f"{tidy}.0", -1))
         return rows
 
     @cached_property

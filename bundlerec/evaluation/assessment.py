@@ -1,53 +1,55 @@
-"""A model's metrics, with what is needed to judge them: chance, the rules, the leak and the support."""
+"""A model's metrics, beside what is needed to judge them: chance, the baselines, the leak and the splits."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from bundlerec.data.dataset import HELD_OUT, Dataset
+from bundlerec.data.interactions import Interactions
 from bundlerec.data.leak import measure_leak
-from bundlerec.data.relations import Relations
-from bundlerec.data.shop import HELD_OUT, Shop
 from bundlerec.evaluation.evaluator import Evaluator
 from bundlerec.evaluation.slices import by_slice
-from bundlerec.evaluation.task import MIN_RETURNING_USERS, TEST_USERS, objection, support, task_of
-from bundlerec.models.rules import RULES
-from bundlerec.models.scoring import Scorer
+from bundlerec.evaluation.task import split_statistics, task_of, why_not_evaluable
+from bundlerec.models import HEURISTICS
 from bundlerec.parallel.world import World
+from bundlerec.protocol import EvaluationConfig
+from bundlerec.ranking.scorer import Scorer
 
-MakeScorer = Callable[[Relations], Scorer]
-MONITOR = ("recall@20", "ndcg@20")
+MakeScorer = Callable[[Interactions], Scorer]
 
 
 def assess(
-    model: MakeScorer | None,
-    shop: Shop,
-    world: World,
-    repeats: bool = False,
-    users: int | None = TEST_USERS,
-    monitor: Sequence[str] = MONITOR,
-    least_users: int = MIN_RETURNING_USERS,
+    model: MakeScorer | None, dataset: Dataset, world: World, protocol: EvaluationConfig
 ) -> dict[str, Any]:
-    """Where the data cannot judge a model there are no metrics, and `objection` says why."""
-    facts = support(shop, repeats)
-    results = {"support": facts, "objection": objection(shop, facts, least_users), "leak": measure_leak(shop)}
-    if results["objection"]:
+    """The content of `metrics.json`.
+
+    Where the data cannot judge a model, it has only the reason, "objection".
+    """
+    statistics = split_statistics(dataset, protocol.repeats)
+    reason = why_not_evaluable(dataset, statistics, protocol.min_valid_users)
+    results = {"support": statistics, "objection": reason, "leak": measure_leak(dataset)}
+    if reason:
         return results
-    tasks = {split: task_of(shop, split, repeats, users) for split in HELD_OUT}
+    tasks = {split: task_of(dataset, split, protocol, protocol.test_users) for split in HELD_OUT}
 
     def measure(make: MakeScorer) -> dict[str, Any]:
-        valid = Evaluator(*tasks["valid"], world).measure(make(tasks["valid"].relations))
+        valid = Evaluator(tasks["valid"], world).measure(make(tasks["valid"].interactions))
         return {
             "valid": valid,
-            **by_slice(make(tasks["test"].relations), tasks["test"], world, shop.split.by),
+            **by_slice(make(tasks["test"].interactions), tasks["test"], world, dataset.split.by),
         }
 
-    chance = {split: Evaluator(*task, world).chance() for split, task in tasks.items()}
-    rules = {name: measure(rule) for name, rule in RULES.items()}
-    results["users"] = {split: int(np.count_nonzero(task.answers.lengths)) for split, task in tasks.items()}
-    results["baselines"] = {"chance": chance, **rules}
+    chance = {split: Evaluator(task, world).chance() for split, task in tasks.items()}
+    heuristics = {name: measure(heuristic) for name, heuristic in HEURISTICS.items()}
+    results["users"] = {
+        split: int(np.count_nonzero(task.ground_truth.lengths)) for split, task in tasks.items()
+    }
+    results["baselines"] = {"chance": chance, **heuristics}
     if model is None:
         return results
-    contenders = {"model": measure(model), **rules}
-    best = max(contenders, key=lambda name: sum(contenders[name]["valid"][metric] for metric in monitor))
+    contenders = {"model": measure(model), **heuristics}
+    best = max(
+        contenders, key=lambda name: sum(contenders[name]["valid"][metric] for metric in protocol.monitor)
+    )
     return contenders["model"] | results | {"best_on_validation": best}

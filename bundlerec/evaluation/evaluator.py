@@ -5,50 +5,51 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from bundlerec.data.csr import Csr
-from bundlerec.data.relations import Relations
-from bundlerec.evaluation.metrics import DEPTH, METRICS, metrics_by_user
-from bundlerec.evaluation.topk import Ranker, chunks
-from bundlerec.models.scoring import Query, Scorer
+from bundlerec.evaluation.metrics import metric_names, metrics_by_user
+from bundlerec.evaluation.task import Task
 from bundlerec.parallel.world import World
+from bundlerec.ranking.catalogue import Catalogue
+from bundlerec.ranking.pipeline import Pipeline
+from bundlerec.ranking.query import Query
+from bundlerec.ranking.scorer import Scorer
+from bundlerec.ranking.topk import chunks
 
 
-def judge(answers: Csr, users: np.ndarray, ranked: np.ndarray) -> np.ndarray:
-    """The metrics of those of the users who have an answer."""
-    asked = answers.lengths_of(users) > 0
+def judge(task: Task, users: np.ndarray, ranked: np.ndarray) -> np.ndarray:
+    """The metrics of those of the `users` [N] who have a held-out pair, from their best ids [N, k]."""
+    asked = task.ground_truth.lengths_of(users) > 0
     users, ranked = users[asked], ranked[asked]
-    wanted, hits = answers[users], np.zeros(ranked.shape, bool)
+    wanted, hits = task.ground_truth[users], np.zeros(ranked.shape, bool)
     rows = wanted.row_ids()
-    # A user has few answers, so looking for each among the ranked beats searching the answers for each rank.
-    entry, rank = np.divmod(np.flatnonzero(ranked[rows] == wanted.indices[:, None]), ranked.shape[1])
+    # A user has few held-out pairs, so looking for each among the ranked beats the reverse.
+    entry, rank = np.nonzero(ranked[rows] == wanted.indices[:, None])
     hits[rows[entry], rank] = True
-    return metrics_by_user(hits, wanted.lengths)
-
-
-def users_of_rank(answers: Csr, world: World) -> np.ndarray:
-    """This rank's share of the users who have an answer."""
-    return world.share(np.flatnonzero(answers.lengths))
+    return metrics_by_user(hits, wanted.lengths, task.cutoffs)
 
 
 class Evaluator:
-    def __init__(self, relations: Relations, answers: Csr, world: World) -> None:
-        self._relations, self._answers, self._world = relations, answers, world
-        self._users, self._user_count = users_of_rank(answers, world), int(np.count_nonzero(answers.lengths))
+    def __init__(self, task: Task, world: World) -> None:
+        self._task, self._world, self.names = task, world, metric_names(task.cutoffs)
+        everyone, self._catalogue = (
+            np.flatnonzero(task.ground_truth.lengths),
+            Catalogue.of_bundles(task.interactions),
+        )
+        self._users, self._user_count = world.share(everyone), len(everyone)
 
     def mean(self, sums: np.ndarray, users: int | None = None) -> dict[str, float]:
+        """From this rank's sums. Collective."""
         means = self._world.sum(torch.from_numpy(sums)) / (users or self._user_count)
-        return dict(zip(METRICS, means.tolist(), strict=True))
+        return dict(zip(self.names, means.tolist(), strict=True))
 
-    def _queries(self) -> Iterator[Query]:
+    def queries(self) -> Iterator[Query]:
         """This rank's users, a chunk at a time."""
-        return (
-            Query.for_users(users, self._relations) for users in chunks(self._users, self._relations.bundles)
-        )
+        interactions = self._task.interactions
+        return (Query.for_users(users, interactions) for users in chunks(self._users, interactions.bundles))
 
     def rankings(self, scorer: Scorer) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each chunk's users, with their best bundles."""
-        ranker = Ranker(scorer, self._relations)
-        return ((query.users, ranker.rank(query, DEPTH).bundles) for query in self._queries())
+        pipeline = Pipeline(scorer, self._catalogue)
+        return ((query.users, pipeline.rank(query, max(self._task.cutoffs)).ids) for query in self.queries())
 
     def measure(self, scorer: Scorer, allowed: np.ndarray | None = None) -> dict[str, float]:
         return self.measure_each([scorer], allowed)[0]
@@ -57,24 +58,20 @@ class Evaluator:
         self, scorers: Sequence[Scorer], allowed: np.ndarray | None = None
     ) -> list[dict[str, float]]:
         """All get the same queries, so what they have in common is worked out once."""
-        rankers = [Ranker(scorer, self._relations, allowed) for scorer in scorers]
-        sums = np.zeros((len(rankers), len(METRICS)))
+        pipelines, depth = [Pipeline(scorer, self._catalogue) for scorer in scorers], max(self._task.cutoffs)
+        sums = np.zeros((len(scorers), len(self.names)))
         with self._world.together():
-            for query in self._queries():
-                for total, ranker in zip(sums, rankers, strict=True):
-                    total += judge(self._answers, query.users, ranker.rank(query, DEPTH).bundles).sum(0)
+            for query in self.queries():
+                for total, pipeline in zip(sums, pipelines, strict=True):
+                    total += judge(self._task, query.users, pipeline.rank(query, depth, allowed).ids).sum(0)
         return [self.mean(row) for row in sums]
 
     def chance(self) -> dict[str, float]:
         """The exact expectation of a random order."""
-        barred, answers = (
-            self._relations.barred(self._relations.bundles_of(self._users)),
-            self._answers[self._users],
-        )
-        rows = answers.row_ids()
-        known = np.ones(barred.columns, bool) if self._relations.offered is None else self._relations.offered
-        within_reach = known[answers.indices] & ~answers.within(barred)
-        reachable = np.bincount(rows, within_reach, len(answers))
-        offered = known.sum() - barred.keep(known[barred.indices]).lengths
-        hits = (reachable / offered.clip(min=1))[:, None] * (np.arange(DEPTH) < offered[:, None])
-        return self.mean(metrics_by_user(hits, answers.lengths).sum(0))
+        interactions, pairs, cutoffs = self._task
+        masked, wanted = interactions.masked(interactions.bundles_of(self._users)), pairs[self._users]
+        known = np.ones(masked.columns, bool) if interactions.offered is None else interactions.offered
+        reachable = np.bincount(wanted.row_ids(), known[wanted.indices] & ~wanted.within(masked), len(wanted))
+        offered = known.sum() - masked.keep(known[masked.indices]).lengths
+        hits = (reachable / offered.clip(min=1))[:, None] * (np.arange(max(cutoffs)) < offered[:, None])
+        return self.mean(metrics_by_user(hits, wanted.lengths, cutoffs).sum(0))

@@ -3,28 +3,23 @@
 import os
 from typing import Any
 
-import torch
-
-from bundlerec.data.prepare import ItemHistory, open_dataset
-from bundlerec.data.shop import Shop
+from bundlerec.data.dataset import Dataset
+from bundlerec.data.opening import open_dataset
 from bundlerec.evaluation.assessment import assess
 from bundlerec.parallel.world import World
-from bundlerec.settings import Settings
+from bundlerec.protocol import EvaluationConfig
+from bundlerec.requests import InspectRequest, takes
+from bundlerec.tensors.operations import CPU
 
 
-class _Request(Settings):
-    item_history: ItemHistory
-    repeats: bool
-
-
-def summary(shop: Shop) -> dict[str, Any]:
+def summary(dataset: Dataset) -> dict[str, Any]:
     """Sizes, sparsity, and how the split was made."""
-    relations = shop.relations
-    named = {"train": relations.user_bundle, **shop.held_out}
-    named |= {"user_item": relations.user_item, "bundle_item": relations.bundle_item}
+    interactions = dataset.interactions
+    named = {"train": interactions.user_bundle, **dataset.held_out}
+    named |= {"user_item": interactions.user_item, "bundle_item": interactions.bundle_item}
     return {
-        **{f"{kind}s": len(ids) for kind, ids in shop.ids.items()},
-        "split": shop.split.model_dump(exclude={"known", "catalogue", "shared_skus"}),
+        **{f"{kind}s": len(ids) for kind, ids in dataset.ids.items()},
+        "split": dataset.split.model_dump(exclude={"known", "catalogue", "shared_skus", "orders"}),
         "relations": {
             name: {
                 "pairs": pairs.pairs,
@@ -36,10 +31,9 @@ def summary(shop: Shop) -> dict[str, Any]:
     }
 
 
-def inspect(
-    data: str | os.PathLike[str], item_history: ItemHistory = "published", repeats: bool = False
-) -> dict[str, Any]:
-    """`summary`, the support for a forecast, the leak, and the metrics of chance and the rules."""
-    _Request.checked({"item_history": item_history, "repeats": repeats})
-    shop = open_dataset(os.fspath(data), item_history).shop
-    return assess(None, shop, World(torch.device("cpu")), repeats) | summary(shop)
+@takes(InspectRequest)
+def inspect(request: InspectRequest) -> dict[str, Any]:
+    """Describe a data set: its sizes and splits, its leak, and the metrics of chance and the baselines."""
+    dataset = open_dataset(os.fspath(request.data), request.item_history).dataset
+    protocol = EvaluationConfig(repeats=request.repeats, cutoffs=request.cutoffs)
+    return assess(None, dataset, World(CPU), protocol) | summary(dataset)

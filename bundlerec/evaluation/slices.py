@@ -1,4 +1,4 @@
-"""Test metrics for kinds of user and kinds of bundle, and for each head of a mixture."""
+"""Test metrics for kinds of user and kinds of bundle, and for each head of an ensemble."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from bundlerec.data.csr import Csr
-from bundlerec.data.relations import Relations
+from bundlerec.data.interactions import Interactions
 from bundlerec.evaluation.evaluator import Evaluator, judge
-from bundlerec.evaluation.metrics import METRICS
-from bundlerec.evaluation.mixing import MixFitter, split_validation
+from bundlerec.evaluation.fitting import fitting_examples, split_validation
 from bundlerec.evaluation.task import Task
-from bundlerec.models.mixture import Mixture
-from bundlerec.models.scoring import Query, Scorer
 from bundlerec.parallel.world import World
+from bundlerec.protocol import HEADLINE_CUTOFF
+from bundlerec.ranking.ensemble import Ensemble
+from bundlerec.ranking.query import Query
+from bundlerec.ranking.scorer import Scorer
 
 ACTIVITY = {
     "users with 0-3 bundles": (0, 3),
@@ -23,18 +24,17 @@ ACTIVITY = {
     "users with 16+ bundles": (16, np.inf),
 }
 POPULAR_SHARE = 0.2
-COVERAGE_CUTOFF = 20
 RETURNING, NEW = "returning users", "new users"
 NEVER_BOUGHT, AMONG_NEVER_BOUGHT = "bundles never bought", "bundles never bought, among themselves"
 
 
 def _slices(task: Task, split_by: str) -> dict[str, Csr]:
     """Each is a subset of the held-out pairs. Kinds are told from what came before them."""
-    relations, answers = task
-    activity = relations.user_bundle.lengths[answers.row_ids()]
+    interactions, ground_truth, _ = task
+    activity = interactions.user_bundle.lengths[ground_truth.row_ids()]
     sales, least_popular = (
-        relations.bundle_user.lengths[answers.indices],
-        np.quantile(relations.bundle_user.lengths, 1 - POPULAR_SHARE),
+        interactions.bundle_user.lengths[ground_truth.indices],
+        np.quantile(interactions.bundle_user.lengths, 1 - POPULAR_SHARE),
     )
     chosen = {name: (low <= activity) & (activity <= high) for name, (low, high) in ACTIVITY.items()} | {
         "popular bundles": sales > least_popular,
@@ -42,51 +42,52 @@ def _slices(task: Task, split_by: str) -> dict[str, Csr]:
         NEVER_BOUGHT: sales == 0,
     }
     if split_by == "time":
-        returning = task.returning()[answers.row_ids()]
+        returning = task.returning()[ground_truth.row_ids()]
         chosen = {RETURNING: returning, NEW: ~returning} | chosen
-    return {name: answers.keep(entries) for name, entries in chosen.items() if entries.any()}
+    return {name: ground_truth.keep(entries) for name, entries in chosen.items() if entries.any()}
 
 
 def by_slice(scorer: Scorer, task: Task, world: World, split_by: str) -> dict[str, Any]:
     """Metrics for all pairs and for each slice that has one, and the share of bundles in someone's top 20."""
-    relations, answers = task
-    evaluator, slices = Evaluator(relations, answers, world), {"test": answers} | _slices(task, split_by)
-    sums, shown = {name: np.zeros(len(METRICS)) for name in slices}, torch.zeros(relations.bundles)
+    evaluator, bundles = Evaluator(task, world), task.interactions.bundles
+    pairs = {"test": task.ground_truth} | _slices(task, split_by)
+    slices = {name: task._replace(ground_truth=some) for name, some in pairs.items()}
+    sums, shown = {name: np.zeros(len(evaluator.names)) for name in slices}, torch.zeros(bundles)
     for users, ranked in evaluator.rankings(scorer):
-        top = ranked[:, :COVERAGE_CUTOFF]
+        top = ranked[:, :HEADLINE_CUTOFF]
         shown[top[top >= 0]] = 1
-        for name, pairs in slices.items():
-            sums[name] += judge(pairs, users, ranked).sum(0)
+        for name, part in slices.items():
+            sums[name] += judge(part, users, ranked).sum(0)
 
-    counts = {name: int(np.count_nonzero(pairs.lengths)) for name, pairs in slices.items()}
+    counts = {name: int(np.count_nonzero(some.lengths)) for name, some in pairs.items()}
     results = {name: {"users": counts[name], **evaluator.mean(sums[name], counts[name])} for name in slices}
     if NEVER_BOUGHT in slices:
-        among = Evaluator(relations, slices[NEVER_BOUGHT], world).measure(scorer, relations.never_bought)
+        among = Evaluator(slices[NEVER_BOUGHT], world).measure(scorer, task.interactions.never_bought)
         results[AMONG_NEVER_BOUGHT] = {"users": counts[NEVER_BOUGHT], **among}
-    whole = results.pop("test")
-    coverage = (world.sum(shown) > 0).float().mean().item()
+    whole, coverage = results.pop("test"), (world.sum(shown) > 0).float().mean().item()
     return {
-        "test": {m: whole[m] for m in METRICS},
+        "test": {m: whole[m] for m in evaluator.names},
         "slices": results,
-        f"coverage@{COVERAGE_CUTOFF}": coverage,
+        f"coverage@{HEADLINE_CUTOFF}": coverage,
     }
 
 
-def by_head(make: Callable[[Relations], Any], valid: Task, test: Task, world: World) -> dict[str, Any]:
+def by_head(make: Callable[[Interactions], Scorer], valid: Task, test: Task, world: World) -> dict[str, Any]:
     """Each head alone, and the mix fitted again without it. All were trained together."""
-    fitter = MixFitter(make(valid.relations), split_validation(valid.answers)[0], world)
-    heads = {name: _Remembering(head) for name, head in make(test.relations).heads.items()}
+    examples = fitting_examples(make(valid.interactions), split_validation(valid)[0], world)
+    heads = {name: _Remembering(head) for name, head in make(test.interactions).heads.items()}
     scorers: dict[str, Scorer] = {f"{name} alone": head for name, head in heads.items()}
-    for name in heads if len(heads) > 1 else ():
-        scorers[f"without {name}"] = Mixture(heads, test.relations, fitter.weights(name))
-    return dict(zip(scorers, Evaluator(*test, world).measure_each([*scorers.values()]), strict=True))
+    for number, name in enumerate(heads if len(heads) > 1 else ()):
+        scorers[f"without {name}"] = rest = Ensemble(heads, test.interactions)
+        rest.reranker.fit(examples, without=number)
+    return dict(zip(scorers, Evaluator(test, world).measure_each([*scorers.values()]), strict=True))
 
 
 class _Remembering(Scorer):
     """A head that scores each query once."""
 
     def __init__(self, head: Scorer) -> None:
-        self._head = head
+        self._head, self.serves_unseen_users = head, head.serves_unseen_users
 
     def scores(self, query: Query) -> Tensor:
         return query.remembered(self, lambda: self._head.scores(query)).clone()

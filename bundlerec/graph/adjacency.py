@@ -9,7 +9,7 @@ import scipy.sparse as sp
 from torch import Tensor, nn
 
 from bundlerec.data.csr import Csr
-from bundlerec.data.relations import Relations
+from bundlerec.data.interactions import Interactions
 from bundlerec.errors import UserError
 from bundlerec.graph.blocks import Graph, Hop
 from bundlerec.graph.operator import SparseOperator
@@ -26,7 +26,12 @@ def reciprocal(values: np.ndarray, power: float = 1) -> np.ndarray:
 
 
 def row_normalised(relation: Csr, power: float = 1) -> sp.csr_array:
-    """Rows that average their neighbours (power 1) or have unit length (power 0.5)."""
+    """A relation as a sparse matrix of the same shape, with scaled rows.
+
+    Args:
+        relation: Such as `relations.bundle_item`, which is [bundles, items].
+        power: 1 makes each row average its neighbours, and 0.5 gives it unit length.
+    """
     return sp.diags_array(reciprocal(relation.lengths, power)) @ relation.to_scipy(float)
 
 
@@ -41,14 +46,16 @@ class LightGraph(nn.Module):
         self.edges = 2 * relation.pairs
 
     def forward(self, users: Tensor, others: Tensor, kept: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """`kept` scales each edge, for dropout."""
+        """One round: new `users` [U, D] and `others` [N, D]. `kept` [2 x edges] scales each edge, for
+        dropout.
+        """
         inward, outward = (None, None) if kept is None else kept.view(2, self.edges // 2)
         return self.to_users(others, inward), self.to_others(users, outward)
 
 
-def contents(relations: Relations, power: float = 1) -> Hop:
+def contents(interactions: Interactions, power: float = 1) -> Hop:
     """`row_normalised(relations.bundle_item, power)`, to be read by rows."""
-    return Hop(relations.bundle_item, reciprocal(relations.bundle_item.lengths, power))
+    return Hop(interactions.bundle_item, reciprocal(interactions.bundle_item.lengths, power))
 
 
 def _level(
@@ -70,40 +77,40 @@ def _level(
     return Graph(columns**2, hops, cuts=(users,)), link_rows, columns[users:]
 
 
-def item_level(relations: Relations, normalisation: Normalisation) -> Graph:
-    return _level(relations.user_item, relations.item_user, normalisation)[0]
+def item_level(interactions: Interactions, normalisation: Normalisation) -> Graph:
+    return _level(interactions.user_item, interactions.item_user, normalisation)[0]
 
 
-def _overlapping(relations: Relations) -> Csr:
-    pairs = min(np.square(relations.item_bundle.lengths, dtype=float).sum(), relations.bundles**2)
+def _overlapping(interactions: Interactions) -> Csr:
+    pairs = min(np.square(interactions.item_bundle.lengths, dtype=float).sum(), interactions.bundles**2)
     if pairs > MAX_EXPLICIT_PAIRS:
         raise UserError(
             f"model.bundle_links=unweighted stores every pair of overlapping bundles, up to {pairs:,.0f} "
             f"here, and the limit is {MAX_EXPLICIT_PAIRS:,}: use model.bundle_links=weighted"
         )
-    linked = Csr.from_scipy(relations.bundle_item.to_scipy(bool) @ relations.item_bundle.to_scipy(bool))
+    linked = Csr.from_scipy(interactions.bundle_item.to_scipy(bool) @ interactions.item_bundle.to_scipy(bool))
     return linked.keep(linked.indices != linked.row_ids())
 
 
-def bundle_level(relations: Relations, normalisation: Normalisation, links: BundleLinks) -> Graph:
+def bundle_level(interactions: Interactions, normalisation: Normalisation, links: BundleLinks) -> Graph:
     """Users and their bundles, and bundles linked to the other bundles with which they share items."""
     level, users = (
-        partial(_level, relations.user_bundle, relations.bundle_user, normalisation),
-        relations.users,
+        partial(_level, interactions.user_bundle, interactions.bundle_user, normalisation),
+        interactions.users,
     )
     if links == "none":
         return level()[0]
     if links == "unweighted":
-        linked = _overlapping(relations)
+        linked = _overlapping(interactions)
         graph, rows, columns = level(linked.lengths)
         return replace(graph, hops=(*graph.hops, Hop(linked, rows, columns, users, users, len(graph))))
 
     # Cosine overlap is N Nᵀ less its diagonal. An item that only one bundle holds links nothing.
-    shared, unit = (relations.item_bundle.lengths > 1).astype(float), contents(relations, 0.5).row_scale
-    factor = row_normalised(relations.bundle_item, 0.5) @ sp.diags_array(shared)
+    shared, unit = (interactions.item_bundle.lengths > 1).astype(float), contents(interactions, 0.5).row_scale
+    factor = row_normalised(interactions.bundle_item, 0.5) @ sp.diags_array(shared)
     own_overlap = factor.multiply(factor).sum(1)
     graph, rows, columns = level(factor @ factor.sum(0) - own_overlap)
     graph.loops[users:] -= rows * own_overlap * columns
-    left = Hop(relations.bundle_item, rows * unit, shared, first_row=users)
-    right = Hop(relations.item_bundle, shared, columns * unit, first_column=users, width=len(graph))
+    left = Hop(interactions.bundle_item, rows * unit, shared, first_row=users)
+    right = Hop(interactions.item_bundle, shared, columns * unit, first_column=users, width=len(graph))
     return replace(graph, links=(left, right))

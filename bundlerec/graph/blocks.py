@@ -46,18 +46,18 @@ class Block(nn.Module):
     The product links nodes of the last kind, and is never formed. `cuts` are where kinds meet in the sources.
     """
 
-    places: Tensor | None
+    indices: Tensor | None
 
     def __init__(
         self,
         cuts: np.ndarray,
         direct: sp.sparray,
-        places: np.ndarray,
+        indices: np.ndarray,
         left: sp.sparray | None = None,
         right: sp.sparray | None = None,
     ) -> None:
         super().__init__()
-        target_cuts = np.searchsorted(places, cuts)
+        target_cuts = np.searchsorted(indices, cuts)
         self.direct = SplitOperator(direct, target_cuts.tolist(), cuts.tolist())
         self.factored = None
         if left is not None and right is not None and left.nnz:
@@ -65,19 +65,22 @@ class Block(nn.Module):
                 SparseOperator(right[:, cuts[-1] :]), SparseOperator(left[target_cuts[-1] :])
             )
         self.narrows = direct.shape[0] < direct.shape[1]
-        self.sizes = np.diff([0, *target_cuts, len(places)]).tolist()
-        within_kind = torch.from_numpy(places - np.repeat([0, *cuts], self.sizes))
-        self.register_buffer("places", within_kind if self.narrows else None, persistent=False)
+        self.sizes = np.diff([0, *target_cuts, len(indices)]).tolist()
+        within_kind = torch.from_numpy(indices - np.repeat([0, *cuts], self.sizes))
+        self.register_buffer("indices", within_kind if self.narrows else None, persistent=False)
 
     def forward(self, kinds: Sequence[Tensor]) -> list[Tensor]:
+        """From the sources' vectors to the targets', each a [nodes, D] for every kind of node."""
         totals = self.direct(kinds)
         if self.factored is not None:
             totals[-1] += self.factored(kinds[-1])
         return totals
 
     def targets(self, kind: int = 0) -> Tensor | None:
-        """Every target is a source too. These are their places, or None if they are all the sources."""
-        return None if self.places is None else self.places.split(self.sizes)[kind]
+        """The indices [targets] of this kind's targets among its sources, or None if all sources are
+        targets.
+        """
+        return None if self.indices is None else self.indices.split(self.sizes)[kind]
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,7 @@ class Graph:
 
     def block(self, targets: np.ndarray, fanout: Fanout = EVERY_NEIGHBOUR) -> tuple[np.ndarray, Block]:
         """For sorted targets, their sorted sources and the block between them."""
-        parts = {"direct": self.direct(targets, fanout), "places": targets}
+        parts = {"direct": self.direct(targets, fanout), "indices": targets}
         left: dict[str, sp.sparray] = {}
         if self.links:
             between, left = renumbered(left=self.links[0].rows(targets, fanout.at("left")))

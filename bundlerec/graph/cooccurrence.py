@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from bundlerec.data.csr import Csr
-from bundlerec.data.relations import Relations
+from bundlerec.data.interactions import Interactions
 from bundlerec.randomness import hashed, uniform
 
 # The graph grows with the square of a user's activity, so the most active are sampled down to about this.
@@ -28,25 +28,27 @@ def _strongest(counts: sp.csr_array, first_item: int, limit: int) -> Csr:
     return Csr.from_scipy(block.keep(kept & others).to_scipy(bool))
 
 
-def _walked(relations: Relations, items: np.ndarray, walks: int) -> Csr:
+def _walked(interactions: Interactions, items: np.ndarray, walks: int) -> Csr:
     """Where random walks to a user and on to an item end. Items that share more users are likelier."""
     origins = ends = np.repeat(items, walks)
     keys = hashed("walks", items[:, None], np.arange(walks)).ravel()
-    for hop, relation in enumerate((relations.item_user, relations.user_item)):
+    for hop, relation in enumerate((interactions.item_user, interactions.user_item)):
         ends = relation.draw_member(ends, uniform(keys, hop))
-    return Csr.from_padded(np.where(ends == origins, -1, ends).reshape(-1, walks), relations.items)
+    return Csr.from_padded(np.where(ends == origins, -1, ends).reshape(-1, walks), interactions.items)
 
 
-def cooccurrence(relations: Relations, max_neighbours: int) -> Csr:
+def cooccurrence(interactions: Interactions, max_neighbours: int) -> Csr:
     """For each item, the `max_neighbours` other items that share the most users with it."""
-    user_item = relations.user_item
+    user_item = interactions.user_item
     if np.square(user_item.lengths.clip(max=MAX_ITEMS_PER_USER)).sum() > MAX_COUNTED_PATHS:
-        parts = np.array_split(np.arange(relations.items), relations.items * max_neighbours // 2**20 + 1)
-        return Csr.stack([_walked(relations, items, max_neighbours) for items in parts])
+        parts = np.array_split(
+            np.arange(interactions.items), interactions.items * max_neighbours // 2**20 + 1
+        )
+        return Csr.stack([_walked(interactions, items, max_neighbours) for items in parts])
 
     users = user_item.row_ids()
-    chances = uniform("activity", users, user_item.indices) * user_item.lengths[users]
-    by_user = user_item.keep(chances < MAX_ITEMS_PER_USER).to_scipy()
+    draws = uniform("activity", users, user_item.indices) * user_item.lengths[users]
+    by_user = user_item.keep(draws < MAX_ITEMS_PER_USER).to_scipy()
     by_item = by_user.T.tocsr()
     paths = np.cumsum(by_item @ by_user.sum(1), dtype=float)
     cuts = np.searchsorted(paths, np.arange(PATHS_PER_CHUNK, paths[-1], PATHS_PER_CHUNK))

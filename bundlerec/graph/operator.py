@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 
 def weighted_sum(x: Tensor, indptr: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-    """A CSR matrix times `x`, outside autograd."""
+    """A CSR matrix [R, C] times `x` [C, D], outside autograd. Returns [R, D]."""
     # Detached and contiguous inputs take torch's fast kernel, which keeps nothing for a backward pass.
     return F.embedding_bag(
         indices,
@@ -46,13 +46,14 @@ class CsrMatrix(nn.Module):
             self.register_buffer(name, array, persistent=False)
 
     def forward(self, x: Tensor, kept: Tensor | None = None) -> Tensor:
+        """[R, D], from `x` [C, D]. `kept` [entries] scales each entry."""
         return weighted_sum(
             x, self.indptr, self.indices, self.weights if kept is None else self.weights * kept
         )
 
 
 def product(matrix: sp.sparray, x: Tensor) -> Tensor:
-    """`matrix @ x` outside autograd. Of a memory-mapped `x` it reads only the rows named."""
+    """`matrix` [R, C] times `x` [C, D], outside autograd. Of a mapped `x` it reads only the rows named."""
     return CsrMatrix(matrix).to(x.device)(x)
 
 
@@ -75,7 +76,11 @@ class _Product(torch.autograd.Function):
 
 
 class SparseOperator(nn.Module):
-    """Multiplies by a constant sparse matrix. The backward pass is the same lookup on the transpose."""
+    """Multiplies by a constant sparse matrix. The backward pass is the same lookup on the transpose.
+
+    Args:
+        matrix: A SciPy sparse matrix [R, C]. It follows its module to a device, and is no weight.
+    """
 
     def __init__(self, matrix: sp.sparray) -> None:
         super().__init__()
@@ -84,7 +89,7 @@ class SparseOperator(nn.Module):
 
     @cached_property
     def _transposed_order(self) -> Tensor:
-        """For each entry of the transpose, its place among the matrix's."""
+        """For each entry of the transpose, its index among the matrix's."""
         return self.matrix.indices.argsort(stable=True)
 
     def _backward(self, gradient: Tensor, kept: Tensor | None) -> Tensor:
@@ -93,7 +98,7 @@ class SparseOperator(nn.Module):
         )
 
     def forward(self, x: Tensor, kept: Tensor | None = None) -> Tensor:
-        """`kept` scales each entry of the matrix, for edge dropout."""
+        """[R, D], from `x` [C, D]. `kept` [entries] scales each entry, for edge dropout."""
         return _Product.apply([partial(self.matrix, kept=kept)], [partial(self._backward, kept=kept)], x)[0]
 
 
@@ -111,6 +116,7 @@ class SplitOperator(nn.Module):
         )
 
     def forward(self, parts: Sequence[Tensor]) -> list[Tensor]:
+        """From one [nodes, D] for each kind of column, to one for each kind of row."""
         return list(_Product.apply(self.matrix, self.transpose, *parts))
 
 
@@ -119,11 +125,13 @@ class _SampledDots(torch.autograd.Function):
     def forward(ctx: Any, left: Tensor, right: Tensor, columns: Tensor) -> Tensor:
         ctx.save_for_backward(left, right, columns)
         # The gradient of a lookup's weights is just these products, and its kernel gathers no rows.
-        bags, width = torch.arange(len(left) + 1, device=left.device), columns.shape[1]
-        owners = bags[:-1].repeat_interleave(width)
-        dots = torch.ops.aten._embedding_bag_per_sample_weights_backward(
-            left.contiguous(), right.contiguous(), columns.contiguous().flatten(), bags * width, owners, 0
-        )
+        starts = torch.arange(len(left), device=left.device) * columns.shape[1]
+        with torch.enable_grad():
+            weights = left.new_ones(columns.numel()).requires_grad_()
+            sums = F.embedding_bag(
+                columns.flatten(), right.detach().contiguous(), starts, mode="sum", per_sample_weights=weights
+            )
+        (dots,) = torch.autograd.grad(sums, weights, left.contiguous())
         return dots.view_as(columns)
 
     @staticmethod
@@ -138,6 +146,15 @@ class _SampledDots(torch.autograd.Function):
 
 
 def sampled_dots(left: Tensor, right: Tensor, columns: Tensor) -> Tensor:
-    """`(left @ right.T).gather(1, columns)`, without the whole product."""
+    """`(left @ right.T).gather(1, columns)`, without the whole product.
+
+    Args:
+        left: [N, D].
+        right: [M, D].
+        columns: [N, K] rows of `right`.
+
+    Returns:
+        [N, K].
+    """
     wide = torch.promote_types(left.dtype, torch.float32)
     return _SampledDots.apply(left.to(wide), right.to(wide), columns.long())

@@ -32,10 +32,10 @@ class Fanout:
         indptr, spacing = offsets_of(lengths), degrees / lengths.clip(min=1)
         starts = (uniform(self.key, rows) * degrees).astype(np.int64)
         nth = np.arange(indptr[-1]) - np.repeat(indptr[:-1], lengths)
-        places = (nth * np.repeat(degrees, lengths) + np.repeat(starts, lengths)) // np.repeat(
+        indices = (nth * np.repeat(degrees, lengths) + np.repeat(starts, lengths)) // np.repeat(
             lengths, lengths
         )
-        kept = relation.indices[np.repeat(relation.indptr[rows], lengths) + places]
+        kept = relation.indices[np.repeat(relation.indptr[rows], lengths) + indices]
         return Csr(indptr, kept, relation.columns), spacing
 
 
@@ -51,20 +51,22 @@ def _with_ids(part: Any, ids: np.ndarray, count: int) -> Any:
 
 
 def renumbered(**parts: Any) -> tuple[np.ndarray, dict[str, Any]]:
-    """The sorted ids that the parts name, and the parts with each id replaced by its place among those.
+    """The sorted ids that the parts name, and the parts with each id replaced by its index among those.
 
     A part is an array of ids, in which -1 stays -1, or a `Csr` or sparse matrix whose columns are ids.
+    A part that is None stays so.
     """
+    absent, parts = dict.fromkeys(parts), {name: part for name, part in parts.items() if part is not None}
     named = [part.ravel() if isinstance(part, np.ndarray) else part.indices for part in parts.values()]
     # Sorting the ids with their positions in the low bits is several times as fast as an argsort.
     keys = np.concatenate([[-1], *named], dtype=np.int64) << 32
     keys |= np.arange(len(keys))
     keys.sort()
-    ordered, places = keys >> 32, np.empty(len(keys), np.int64)
+    ordered, indices = keys >> 32, np.empty(len(keys), np.int64)
     new = firsts(ordered)
-    places[keys & 0xFFFFFFFF] = np.cumsum(new) - 2
-    ids, pieces = ordered[new][1:], np.split(places[1:], np.cumsum([len(part) for part in named])[:-1])
-    return ids, {
+    indices[keys & 0xFFFFFFFF] = np.cumsum(new) - 2
+    ids, pieces = ordered[new][1:], np.split(indices[1:], np.cumsum([len(part) for part in named])[:-1])
+    return ids, absent | {
         name: _with_ids(part, piece, len(ids))
         for (name, part), piece in zip(parts.items(), pieces, strict=True)
     }

@@ -28,11 +28,11 @@ def _last_sane(days: np.ndarray, visits: np.ndarray) -> int:
     return int(days[stray.argmax()] if stray.any() else days[-1])
 
 
-def absurd_moments(database: Database, table: str) -> str:
+def absurd_timestamps(database: Database, table: str) -> str:
     """SQL for whether a row of `lines` has such a date."""
     found = database.rows(
-        f"""SELECT moment // {DAY}, approx_count_distinct(coalesce(customer, basket, '')) FROM lines
-        WHERE moment IS NOT NULL GROUP BY 1 ORDER BY 1"""
+        f"""SELECT sold_at // {DAY}, approx_count_distinct(coalesce(customer, basket, '')) FROM lines
+        WHERE sold_at IS NOT NULL GROUP BY 1 ORDER BY 1"""
     )
     if not found:
         return "false"
@@ -47,5 +47,5 @@ def absurd_moments(database: Database, table: str) -> str:
         )
     days, visits = days[possible], visits[possible]
     return (
-        f"moment // {DAY} NOT BETWEEN {_last_sane(days[::-1], visits[::-1])} AND {_last_sane(days, visits)}"
+        f"sold_at // {DAY} NOT BETWEEN {_last_sane(days[::-1], visits[::-1])} AND {_last_sane(days, visits)}"
     )

@@ -1,6 +1,6 @@
 """The catalogue: one row for each item of a bundle, in the ids that the sales use."""
 
-from bundlerec.data.shop import check_bundle_size
+from bundlerec.data.dataset import check_bundle_size
 from bundlerec.errors import UserError
 from bundlerec.importing.database import Database
 from bundlerec.importing.statuses import off_sale

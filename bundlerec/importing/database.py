@@ -78,8 +78,8 @@ class Database:
         found = self.rows(
             f"SELECT {value}, count(*) FROM lines WHERE {condition} GROUP BY 1 ORDER BY 2 DESC, 1"
         )
-        for place, (text, rows) in enumerate(found):
-            what = f"{label}: {text[:80] if place < MAX_LISTED else 'others'}"
+        for index, (text, rows) in enumerate(found):
+            what = f"{label}: {text[:80] if index < MAX_LISTED else 'others'}"
             self.counts[what] = self.counts.get(what, 0) + rows
         if found:
             self.run(f"DELETE FROM lines WHERE {condition}")

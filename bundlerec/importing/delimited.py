@@ -43,8 +43,8 @@ class Rows:
     rows up to the next mark. Such a line is quoted here, if it has exactly the header's number of cells.
     """
 
-    def __init__(self, source: str, stream: IO[str], header: Header, id_places: Collection[int]) -> None:
-        self._source, self._stream, self._header, self._id_places = source, stream, header, id_places
+    def __init__(self, source: str, stream: IO[str], header: Header, id_indices: Collection[int]) -> None:
+        self._source, self._stream, self._header, self._id_indices = source, stream, header, id_indices
         self.has_line_breaks = False  # inside cells
         mark = re.escape(header.separator)
 
@@ -64,14 +64,14 @@ class Rows:
 
     def _requoted(self, line: str, number: int) -> str:
         cells = line.removesuffix("\n").split(self._header.separator)
-        for place, cell in enumerate(cells):
+        for index, cell in enumerate(cells):
             if not self._plain_lines.fullmatch(cell + "\n"):
-                if len(cells) != len(self._header.names) or place in self._id_places:
+                if len(cells) != len(self._header.names) or index in self._id_indices:
                     raise UserError(
                         f"cannot read {self._source}: on line {number:,} a quotation mark opens a cell "
                         "and is not closed at its end"
                     )
-                cells[place] = '"' + cell.replace('"', '""') + '"'
+                cells[index] = '"' + cell.replace('"', '""') + '"'
         return self._header.separator.join(cells) + "\n"
 
     def __iter__(self) -> Iterator[str]:

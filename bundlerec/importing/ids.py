@@ -2,8 +2,8 @@
 
 import re
 
-from bundlerec.data.vocabulary import MAX_ID_LENGTH
 from bundlerec.errors import UserError
+from bundlerec.ids import MAX_ID_LENGTH
 from bundlerec.importing.database import Database, literal
 from bundlerec.importing.request import ImportRequest
 
@@ -12,6 +12,14 @@ ID_ROLES = ("user", *PRODUCTS, "order")
 KINDS = {"user": ("user",), "product": PRODUCTS, "order": ("order",)}
 ROUNDED = r"contains(id, 'E+') AND regexp_full_match(id, '\d[.,]\d+E\+\d\d')"
 WHOLE_FLOAT = r"'^(0|-?[1-9]\d*)\.0+$'"
+
+WIDE_DIGITS = "".join(map(chr, range(0xFF10, 0xFF1A)))
+# 5.020E+03 has all its digits, and 1.23457E+18 has lost some.
+EXACT_EXPONENT = (
+    r"regexp_full_match(id, '\d\.\d{0,14}E\+\d\d') AND try_cast(id[-2:] AS INT) <= strlen(id) - 6"
+)
+NO_PRODUCT = r"[-?.*()\[\] ]+|#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!)"
+NULL_WORDS = r"(?i)null|none|nan|n/a|\\n|<na>|undefined"
 
 _NOBODY = (
     "guest|anonymous|anon|unknown|unregistered|walk.?in|cash|gast|invit[eé]|no.?(customer|e?-?mail|reply)"
@@ -35,8 +43,12 @@ def within_limit(cell: str, role: str) -> str:
 
 
 def tidied(cell: str) -> str:
-    """SQL for an id without padding (spaces, tabs, NUL), and with its accents encoded in one way."""
-    return f"nfc_normalize(trim({cell}, ' ' || chr(9) || chr(160) || chr(0)))"
+    """SQL for an id without padding (spaces, tabs, NUL), and with its accents and digits in one form."""
+    narrow = f"translate({cell}, '{WIDE_DIGITS}', '0123456789')"
+    return (
+        f"nfc_normalize(trim(if(strlen({cell}) = length({cell}), {cell}, {narrow}), ' ' || "
+        f"chr(9) || chr(160) || chr(0)))"
+    )
 
 
 def _columns(database: Database, kind: str) -> list[tuple[str, str]]:
@@ -55,19 +67,28 @@ def _gather(database: Database, kind: str) -> None:
     )
 
 
-def _drop_fractions(database: Database, kind: str) -> None:
-    """pandas and spreadsheets write 101 as 101.0. Beside ids such as 2.5, that is the shop's own spelling."""
-    whole, fractions = database.row(
-        rf"""SELECT count(*) FILTER (regexp_matches(id, {WHOLE_FLOAT})),
-            count(*) FILTER (regexp_full_match(id, '\d+\.\d*[1-9]\d*')) FROM {kind}_seen
-                WHERE contains(id, '.')"""
+def _respell(database: Database, kind: str) -> None:
+    """Undo what pandas and spreadsheets do to ids: 101 as 101.0 or 1.01E+02, and a blank SKU as #N/A or
+    NaN.
+    """
+    whole, fractions, worded = database.row(
+        rf"""SELECT count(*) FILTER (suffix(id, '0') AND regexp_matches(id, {WHOLE_FLOAT})),
+            count(*) FILTER (contains(id, '.') AND regexp_full_match(id, '\d+\.\d*[1-9]\d*')),
+            count(*) FILTER (NOT regexp_matches(id, '\d') AND NOT regexp_full_match(id, '{NULL_WORDS}'))
+        FROM {kind}_seen"""
     )
-    if whole > 10 * fractions:
+    blank = NO_PRODUCT if worded else f"{NULL_WORDS}|{NO_PRODUCT}"  # among words, `none` may be a SKU
+    floats = whole > 10 * fractions  # beside ids such as 2.5, 2.0 is the shop's own spelling
+    changed = database.one(
+        rf"""CREATE OR REPLACE TABLE respelt AS FROM (SELECT id, CASE
+            WHEN {kind == "product"} AND regexp_full_match(id, {literal(blank)}) THEN NULL
+            WHEN NOT contains(id, '.') THEN id WHEN {EXACT_EXPONENT} THEN id::DOUBLE::BIGINT::TEXT
+            WHEN {floats} THEN regexp_replace(id, {WHOLE_FLOAT}, '\1') ELSE id END AS meant FROM {kind}_seen)
+        WHERE meant IS DISTINCT FROM id"""
+    )
+    if changed:
         for table, column in _columns(database, kind):
-            database.run(
-                rf"""UPDATE {table} SET {column} = regexp_replace({column}, {WHOLE_FLOAT}, '\1')
-                WHERE suffix({column}, '0') AND contains({column}, '.')"""
-            )
+            database.run(f"UPDATE {table} SET {column} = meant FROM respelt WHERE {column} = respelt.id")
         _gather(database, kind)
 
 
@@ -75,18 +96,18 @@ def clean_ids(database: Database, trim: bool | None) -> None:
     """Leaves the tables `user_seen` and `product_seen`. With `trim=false` every id stays as written."""
     for kind in KINDS:
         _gather(database, kind)
+        if trim is not False:
+            _respell(database, kind)
         if rounded := database.one(f"FROM {kind}_seen WHERE {ROUNDED} LIMIT 1"):
             raise UserError(
                 f"the id {rounded!r} is a long number that a spreadsheet has rounded, so different ids may "
                 "look alike. Export that column as text"
             )
-        if trim is not False:
-            _drop_fractions(database, kind)
         forms = f"SELECT [min(id), max(id)] FROM {kind}_seen GROUP BY {tidied('id')} HAVING count(*) > 1"
         if trim is None and kind != "order" and (alike := database.one(f"{forms} LIMIT 1")):
             raise UserError(
-                f"the ids {alike[0]!a} and {alike[1]!a} differ only in spaces, or in how accents are "
-                "encoded: say trim=true if they are one, or trim=false if they are two"
+                f"the ids {alike[0]!a} and {alike[1]!a} differ only in spaces, or in how accents or digits "
+                "are encoded: say trim=true if they are one, or trim=false if they are two"
             )
 
 

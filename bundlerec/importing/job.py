@@ -2,23 +2,23 @@
 
 import os
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import duckdb
 
-from bundlerec.data.dataset import Dataset, write_dataset
-from bundlerec.data.prepare import cache_folder
+from bundlerec.data.dataset import Dataset, Split, write_dataset
+from bundlerec.data.opening import cache_folder
+from bundlerec.data.prepared import PreparedDataset
 from bundlerec.data.remote import Remote, is_address
-from bundlerec.data.shop import Shop, Split
-from bundlerec.data.vocabulary import id_list
 from bundlerec.errors import UserError
 from bundlerec.evaluation.inspection import summary
-from bundlerec.evaluation.task import objection, support
+from bundlerec.evaluation.task import split_statistics, why_not_evaluable
 from bundlerec.importing import catalogue, times
 from bundlerec.importing.database import Database
 from bundlerec.importing.ids import clean_ids
-from bundlerec.importing.numbering import numbered_shop
+from bundlerec.importing.numbering import numbered_dataset
 from bundlerec.importing.purchases import gather_purchases
 from bundlerec.importing.reading import Reader
 from bundlerec.importing.request import COLUMN_SETTINGS, FORMS, NO_COLUMN, ImportRequest
@@ -33,25 +33,25 @@ def _check_sources(tables: dict[str, Any]) -> None:
         raise UserError("give user_bundle= and bundle_item=, or orders=; --help gives an example")
 
 
-def _split(database: Database, request: ImportRequest) -> Split:
+def _split(database: Database, request: ImportRequest) -> tuple[Split, str]:
+    """Also SQL for the side of a guest's line."""
     cuts = {name: getattr(request, name) for name in ("valid_from", "test_from")}
-    dated = database.one("SELECT count(moment) FROM purchases WHERE is_bundle") > 0
+    dated = database.one("SELECT count(sold_at) FROM purchases WHERE is_bundle") > 0
     by_time = request.split == "time" or (request.split == "auto" and dated)
     if (by_time or any(cuts.values())) and not (by_time and dated):
         raise UserError(
             "valid_from=, test_from= and split=time need a split by time, and sales with a time column"
         )
     if not by_time:
-        split_at_random(database, request.seed)
-        return Split(by="random")
+        return Split(by="random"), split_at_random(database, request.seed)
     valid_from, test_from = choose_cuts(
         database, *(text and times.from_text(n, text) for n, text in cuts.items())
     )
-    split_by_time(database, valid_from, test_from)
-    return Split(by="time", valid_from=times.as_text(valid_from), test_from=times.as_text(test_from))
+    split = Split(by="time", valid_from=times.as_text(valid_from), test_from=times.as_text(test_from))
+    return split, split_by_time(database, valid_from, test_from)
 
 
-def _read_shop(database: Database, tables: dict[str, Any], request: ImportRequest) -> Shop:
+def _read_dataset(database: Database, tables: dict[str, Any], request: ImportRequest) -> Dataset:
     reader = Reader(database, request)
     for table in sorted(tables):  # the catalogue first, since it is small and may be refused
         reader.read(table, tables[table])
@@ -65,27 +65,34 @@ def _read_shop(database: Database, tables: dict[str, Any], request: ImportReques
     clean_ids(database, request.trim)
     catalogue.tidy_catalogue(database)
     gather_purchases(database, request)
-    split = _split(database, request)
+    split, side = _split(database, request)
     catalogue.check_sold_bundles(database)
-    return numbered_shop(database, split)
+    return numbered_dataset(database, split, side)
 
 
-def _content(shop: Shop) -> list[Any]:
-    return [shop.fingerprint(), *(names.titles for names in shop.ids.values())]
+def _is_same(stored: Dataset, new: Dataset) -> bool:
+    if not stored.events:  # as format 1 has none
+        new = replace(new, events=None, features={}, latest_contents=stored.latest_contents)
+    titles = [[names.titles for names in dataset.ids.values()] for dataset in (stored, new)]
+    return stored.fingerprint() == new.fingerprint() and titles[0] == titles[1]
 
 
 def import_data(*, out: str | os.PathLike[str], **settings: Any) -> dict[str, Any]:
-    """Write a data set, and return its summary.
+    """Turn a shop's tables into a data set.
 
-    The tables are `orders`, `user_bundle`, `user_item`, `bundle_item`, `items` and `bundles`: each a file, a
-    folder, a glob, or a DataFrame of pandas, Polars or Arrow. `user_column` and the like name a column, and
-    `**{"orders.user_column": ...}` does so for one table. The other settings are those of `ImportRequest`.
+    Args:
+        out: A new folder, or an address in object storage.
+        settings: The tables `orders`, `user_bundle`, `user_item`, `bundle_item`, `items` and `bundles`: each
+        a file, a folder, a glob, or a DataFrame of pandas, Polars or Arrow. `user_column` and the like name
+            a column, and `**{"orders.user_column": ...}` does so for one table. The rest are
+            `ImportRequest`'s.
+
+    Returns:
+        The data set's sizes, its split, and what became of the rows.
     """
     tables = {table: source for table in FORMS if (source := settings.pop(table, None)) is not None}
     columns = {key: str(name) for key in COLUMN_SETTINGS if (name := settings.pop(key, None))}
-    settings |= {cut: str(settings[cut]) for cut in ("valid_from", "test_from") if settings.get(cut)}
-    settings |= {key: id_list(settings[key]) for key in settings.keys() & {"sales", "guests", "fees"}}
-    request = ImportRequest.checked({"columns": columns} | settings)
+    (request := ImportRequest.checked(settings)).columns.update(columns)
     _check_sources(tables)
     taken = UserError(f"out={out} exists and holds something else. Choose a new folder, or delete that one")
     if not is_address(out):
@@ -108,12 +115,12 @@ def _import_into(
     with scratch_beside(folder) as scratch:  # there is room for data there, and /tmp is often in memory
         try:
             with closing(Database(scratch)) as database:
-                shop = _read_shop(database, tables, request)
+                dataset = _read_dataset(database, tables, request)
         except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
             raise UserError(f"cannot import in {scratch.parent}: {str(error).splitlines()[0]}") from error
     if not (folder / MANIFEST).exists():
-        write_dataset(shop, folder)
-    elif _content(Dataset(folder).shop) != _content(shop):
+        write_dataset(dataset, folder)
+    elif not _is_same(PreparedDataset(folder).dataset, dataset):
         raise taken
-    facts = support(shop)
-    return summary(shop) | {"support": facts, "objection": objection(shop, facts)}
+    facts = split_statistics(dataset)
+    return summary(dataset) | {"support": facts, "objection": why_not_evaluable(dataset, facts)}

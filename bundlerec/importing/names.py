@@ -55,7 +55,10 @@ KNOWN = frozenset().union(
     *(KEYS, BARCODES, FILLERS, BUYERS, OTHER_BUYERS, PRODUCTS, OTHER_PRODUCTS, COMPONENTS, LISTS, BUNDLES),
     *(OTHER_BUNDLES, ORDERS, OTHER_ORDERS, DETAILS, CLOCK_WORDS, DAY_WORDS, OCCASIONS, QUANTITIES, TITLES),
     LATER_OCCASIONS,
-    vocabulary("email status state type financial cancel cancelled canceled cancellation refunded is"),
+    vocabulary(
+        "email status state type financial cancel cancelled canceled cancellation refunded is unit "
+        "price cost category"
+    ),
 )
 
 
@@ -192,6 +195,18 @@ def title(name: Name) -> Fit:
     return name.head in TITLES[3:], not (specific or name.head in TITLES[:2]), TITLES.index(name.head)
 
 
+def _feature(heads: tuple[str, ...], *qualifiers: str) -> Callable[[Name], Fit]:
+    def fit(name: Name) -> Fit:
+        usable = name.head in heads and not name.strangers(*PRODUCTS, *BUNDLES, *qualifiers)
+        return (
+            (bool(name.key), heads.index(name.head), not name.has("unit"), len(name.words))
+            if usable
+            else None
+        )
+
+    return fit
+
+
 FITS: dict[str, Callable[[Name], Fit]] = {
     "user": user,
     "bundle": bundle,
@@ -201,4 +216,7 @@ FITS: dict[str, Callable[[Name], Fit]] = {
     "quantity": quantity,
     "parent": parent,
     "title": title,
+    "category": _feature(vocabulary("category categories department genre genres"), "main", "primary"),
+    "price": _feature(("price",), "unit", "variant", "regular", "selling", "retail", "net"),
+    "cost": _feature(("cost",), "unit", "variant", "standard"),
 }

@@ -1,4 +1,4 @@
-"""From `sided` to a `Shop`. The ids of training come first, so later sales cannot renumber them."""
+"""From `sided` to a `Dataset`. The ids of training come first, so later sales cannot renumber them."""
 
 from functools import reduce
 from operator import or_
@@ -6,11 +6,13 @@ from operator import or_
 import numpy as np
 
 from bundlerec.data.csr import Csr
-from bundlerec.data.relations import Relations
-from bundlerec.data.shop import HELD_OUT, KINDS, Shop, Split
+from bundlerec.data.dataset import HELD_OUT, KINDS, Dataset, Split
+from bundlerec.data.interactions import Interactions
 from bundlerec.data.vocabulary import Vocabulary
 from bundlerec.errors import UserError
 from bundlerec.importing.database import Database
+from bundlerec.importing.events import events_of, side_guests
+from bundlerec.importing.features import features_of
 from bundlerec.importing.times import as_text
 from bundlerec.importing.titles import make_bundle_titles
 
@@ -23,14 +25,17 @@ FIRST_SIDES = {
     "bundle": "SELECT sku AS id, side FROM sided WHERE is_bundle UNION ALL SELECT bundle, 1 FROM contents",
     "item": """SELECT sku AS id, side FROM sided WHERE NOT is_bundle
         UNION ALL SELECT item, later::TINYINT FROM contents JOIN bundle_ids ON bundle = id
-        UNION ALL SELECT item, 1 FROM latest_contents""",
+        UNION ALL SELECT item, 1 FROM latest_contents
+        UNION ALL SELECT sku, 3 FROM sided_guests WHERE NOT is_bundle""",
 }
 
 
 def _vocabulary(database: Database, kind: str) -> Vocabulary:
     database.run(
-        f"""CREATE TABLE {kind}_ids AS SELECT *, (row_number() OVER (ORDER BY later, id) - 1)::INT AS row
-        FROM (SELECT id, min(side) > 0 AS later FROM ({FIRST_SIDES[kind]}) GROUP BY id)"""
+        f"""CREATE TABLE {kind}_ids AS SELECT *, (row_number() OVER (ORDER BY later, of_guests, id) -
+            1)::INT AS row
+        FROM (SELECT id, min(side) > 0 AS later, min(side) = 3 AS of_guests
+            FROM ({FIRST_SIDES[kind]}) GROUP BY id)"""
     )
     titles = "" if kind == "user" else f"LEFT JOIN {kind}_titles USING (id)"
     query = f"SELECT id{', title' * bool(titles)} FROM {kind}_ids {titles} ORDER BY row"
@@ -40,10 +45,10 @@ def _vocabulary(database: Database, kind: str) -> Vocabulary:
 def _recent_sales(database: Database, bundles: int, last_side: int) -> np.ndarray:
     """Each bundle's sales up to that side, weighted towards the latest and scaled to their own number."""
     sales = f"FROM sided WHERE is_bundle AND side <= {last_side}"
-    first, last = database.one(f"SELECT quantile_disc(moment, {ENDS}) {sales}")
+    first, last = database.one(f"SELECT quantile_disc(sold_at, {ENDS}) {sales}")
     # Whole numbers add up alike in any order.
     half_life = max(HALF_LIFE_SHARE * (last - first), 1)
-    weight = f"(2 ** (30 + least(moment - {last}, 0) / {half_life}))::BIGINT"
+    weight = f"(2 ** (30 + least(sold_at - {last}, 0) / {half_life}))::BIGINT"
     found = database.run(
         f"""SELECT row, sum(weight)::DOUBLE AS total, count(*) AS buyers FROM bundle_ids
         JOIN (SELECT sku AS id, max({weight}) AS weight {sales} GROUP BY sku, customer)
@@ -53,9 +58,11 @@ def _recent_sales(database: Database, bundles: int, last_side: int) -> np.ndarra
     return (totals * (found["buyers"].sum() / totals.sum())).astype(np.float32)
 
 
-def numbered_shop(database: Database, split: Split) -> Shop:
+def numbered_dataset(database: Database, split: Split, guests_side: str) -> Dataset:
     make_bundle_titles(database)
-    ids = {kind: _vocabulary(database, kind) for kind in KINDS}
+    ids = {kind: _vocabulary(database, kind) for kind in ("user", "bundle")}
+    side_guests(database, guests_side)
+    ids["item"] = _vocabulary(database, "item")
 
     def relation(pairs: str, row_kind: str, column_kind: str) -> Csr:
         found = database.run(
@@ -82,13 +89,15 @@ def numbered_shop(database: Database, split: Split) -> Shop:
     known = [database.one(f"SELECT count(*) FROM {kind}_ids WHERE NOT later") for kind in KINDS]
     if not known[-1]:
         raise UserError("no bundle sold in training has a known item")
-    moments = [*HELD_OUT, "now"] if split.by == "time" else []
+    times = [*HELD_OUT, "now"] if split.by == "time" else []
     has_catalogue = "bundle_item" in database.roles
-    latest = database.one("SELECT max(moment) FROM purchases")
+    latest = database.one("SELECT max(sold_at) FROM purchases")
     withdrawn = database.run("SELECT row FROM bundle_ids SEMI JOIN withdrawn USING (id) ORDER BY row")
     marked = withdrawn.fetchnumpy()["row"]
-    return Shop(
-        Relations.build(bundles[0], items[0], relation("FROM contents", "bundle", "item")),
+    events, orders = events_of(database, {kind: len(names) for kind, names in ids.items()})
+    period = guests_side if split.by == "time" else "0"
+    return Dataset(
+        Interactions.build(bundles[0], items[0], relation("FROM contents", "bundle", "item")),
         dict(zip(HELD_OUT, bundles[1:], strict=True)),
         ids,
         split.model_copy(
@@ -97,11 +106,14 @@ def numbered_shop(database: Database, split: Split) -> Shop:
                 "shared_skus": "orders" in database.roles,
                 "last_sale": None if latest is None else as_text(latest),
                 "known": known,
+                "orders": orders,
                 "rows": database.counts | {"distinct pairs kept": pairs},
             }
         ),
         dict(zip(HELD_OUT, items[1:], strict=True)),
-        {moment: _recent_sales(database, len(ids["bundle"]), side) for side, moment in enumerate(moments)},
+        {as_of: _recent_sales(database, len(ids["bundle"]), side) for side, as_of in enumerate(times)},
         None if has_catalogue else relation("FROM latest_contents", "bundle", "item"),
         marked if len(marked) else None,
+        events,
+        {kind: found for kind in ("bundle", "item") if (found := features_of(database, kind, period))},
     )

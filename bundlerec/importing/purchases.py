@@ -9,8 +9,10 @@ from bundlerec.importing.request import SALES_TABLES, ImportRequest
 
 TABLES = """
     CREATE TABLE purchases (
-        customer TEXT, sku TEXT, is_bundle BOOL, basket TEXT, moment BIGINT, quantity DOUBLE);
-    CREATE TABLE parts (customer TEXT, bundle TEXT, item TEXT, basket TEXT, moment BIGINT)
+        customer TEXT, sku TEXT, is_bundle BOOL, basket TEXT, sold_at BIGINT, quantity DOUBLE);
+    CREATE TABLE parts (customer TEXT, bundle TEXT, item TEXT, basket TEXT, sold_at BIGINT);
+    CREATE TABLE guest_lines (
+        sku TEXT, parent TEXT, is_bundle BOOL, basket TEXT, sold_at BIGINT, quantity DOUBLE)
 """
 # Some shops give a lone item itself as its parent.
 NO_OWN_PARENT = (
@@ -22,18 +24,18 @@ LISTED_BUNDLES = """
     UPDATE lines SET parent = NULL WHERE parent IS NOT NULL AND parent NOT IN (SELECT sku FROM bundle_skus)
 """
 NAMED_BUNDLES = """
-    CREATE TABLE bundle_skus AS SELECT parent AS sku, min(moment) AS since FROM lines
+    CREATE TABLE bundle_skus AS SELECT parent AS sku, min(sold_at) AS since FROM lines
     WHERE parent IS NOT NULL GROUP BY 1
 """
 FROM_ORDER_LINES = """
     INSERT INTO parts
-        SELECT customer, parent, sku, basket, moment FROM lines WHERE parent IS NOT NULL AND quantity > 0;
+        SELECT customer, parent, sku, basket, sold_at FROM lines WHERE parent IS NOT NULL AND quantity > 0;
     CREATE VIEW marked AS SELECT lines.*,
-        parent IS NOT NULL OR (known.sku IS NOT NULL AND coalesce(moment >= since, true)) AS is_bundle
+        parent IS NOT NULL OR (known.sku IS NOT NULL AND coalesce(sold_at >= since, true)) AS is_bundle
         FROM lines LEFT JOIN bundle_skus known ON lines.sku = known.sku;
-    INSERT INTO purchases SELECT customer, sku, false, basket, moment, quantity FROM marked
+    INSERT INTO purchases SELECT customer, sku, false, basket, sold_at, quantity FROM marked
         WHERE NOT is_bundle;
-    INSERT INTO purchases SELECT customer, coalesce(parent, sku), true, basket, moment, sum(quantity)
+    INSERT INTO purchases SELECT customer, coalesce(parent, sku), true, basket, sold_at, sum(quantity)
         FROM marked WHERE is_bundle GROUP BY 1, 2, 4, 5, quantity > 0;
     SELECT (SELECT count(*) FROM lines) - count(*) FROM purchases
 """
@@ -48,7 +50,7 @@ def gather_purchases(database: Database, request: ImportRequest) -> None:
             database.run(f"{NO_OWN_PARENT}; {LISTED_BUNDLES if has_catalogue else NAMED_BUNDLES}")
             database.count("lines merged into one sale of a bundle", FROM_ORDER_LINES)
         else:
-            columns = f"customer, sku, {table == 'user_bundle'}, basket, moment, quantity"
+            columns = f"customer, sku, {table == 'user_bundle'}, basket, sold_at, quantity"
             database.run(f"INSERT INTO purchases SELECT {columns} FROM lines")
     database.run("DROP TABLE lines")
     if has_catalogue and request.match_catalogue:

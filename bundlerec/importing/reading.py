@@ -21,7 +21,7 @@ from bundlerec.importing.database import Database, identifier, literal
 from bundlerec.importing.delimited import Header, Rows, find_header
 from bundlerec.importing.files import JSON, PARQUET, WORKBOOKS, File, files_of, sheets_of
 from bundlerec.importing.ids import ID_ROLES, tidied, within_limit
-from bundlerec.importing.request import FORMS, ImportRequest
+from bundlerec.importing.request import FEATURES, FORMS, ImportRequest
 from bundlerec.importing.statuses import find_status_columns, is_sale
 
 log = logging.getLogger(__name__)
@@ -59,9 +59,9 @@ def _as_text(name: str, kind: str, role: str) -> str:
     if kind.startswith("TIMESTAMP"):
         zone = " || '+00'" if "ZONE" in kind else ""
         return f"({column}::TIMESTAMP::VARCHAR{zone})"
-    if kind.endswith("]") and role == "list":
+    if kind.endswith("]") and role in ("list", "category"):
         return f"to_json({column})::VARCHAR"
-    if kind.endswith("]") or kind.startswith(("STRUCT", "MAP")):
+    if (kind.endswith("]") or kind.startswith(("STRUCT", "MAP"))) and role not in FEATURES[1:]:
         return f"error('the {role} column holds lists or records: give one value to a row')"
     if kind not in ("FLOAT", "DOUBLE"):
         return f"{column}::VARCHAR"
@@ -93,8 +93,9 @@ class Reader:
                     )
         (first, layout), *others = layouts.items()
         for name, other in others:
-            if differing := layout.keys() ^ other.keys():
+            if differing := (layout.keys() ^ other.keys()) - set(FEATURES):
                 raise UserError(f"of {first} and {name}, only one has a {min(differing)} column")
+            layout = other | layout
         database.run("SET preserve_insertion_order = false")
         self._copy.unlink(missing_ok=True)
         database.roles[table], database.parts[table] = layout, len(layouts)
@@ -137,15 +138,16 @@ class Reader:
 
     def _header(self, table: str, file: File, stream: IO[str]) -> Header:
         def count_roles(names: Sequence[str]) -> int:
-            found = Columns(table, [*names, *file.partition], self._request).places
-            return len(found.keys() & FORMS[table].required)
+            found = Columns(table, [*names, *file.partition], self._request).indices
+            described = len(FORMS[table].required) == 1 and found.keys() & FEATURES
+            return len(found.keys() & FORMS[table].required) + bool(described)
 
         return find_header(stream, count_roles)
 
     def _sheets(self, table: str, file: File) -> Iterator[Part]:
         """Those that have the table's columns. A long export runs on over several."""
         sheets = [(name, text, self._header(table, file, text)) for name, text in sheets_of(file)]
-        fitting = [sheet for sheet in sheets if sheet[2].roles == len(FORMS[table].required)] or sheets[:1]
+        fitting = [sheet for sheet in sheets if sheet[2].roles == 2] or sheets[:1]
         alike = all(
             header.names == fitting[0][2].names and is_sale(name) is not False for name, _, header in fitting
         )
@@ -167,12 +169,12 @@ class Reader:
         return Part(name, f"read_json({source}, columns={{{columns}}})")
 
     def _delimited(self, table: str, name: str, stream: IO[str], header: Header) -> Part:
-        found = Columns(table, header.names, self._request).places
+        found = Columns(table, header.names, self._request).indices
         rows = Rows(name, stream, header, [p for role in ID_ROLES for p in found.get(role, ())])
         with self._copy.open("w", encoding="utf-8", newline="") as copy:
             copy.write("\n" * header.lines)  # so that an error has the right line number
             copy.writelines(rows)
-        columns = ", ".join(f"c{place}: 'VARCHAR'" for place in range(len(header.names)))
+        columns = ", ".join(f"c{index}: 'VARCHAR'" for index in range(len(header.names)))
         options = "header=false, auto_detect=false, hive_partitioning=false, null_padding=true"
         dialect = f"""delim={literal(header.separator)}, quote='"', escape='"', new_line='\\n'"""
         parallel = f"parallel={not rows.has_line_breaks}"
@@ -201,21 +203,21 @@ class Reader:
         )
         relation, header = f"(SELECT *{constants} FROM {part.relation})", [*header, *partition]
         columns = Columns(table, header, self._request, self._sample(relation))
-        places, types = columns.checked(part.name), database.rows(f"DESCRIBE FROM {relation}")
+        indices, types = columns.checked(part.name), database.rows(f"DESCRIBE FROM {relation}")
         self.used |= columns.used
 
-        def text(place: int, role: str) -> str:
+        def text(index: int, role: str) -> str:
             return _as_text(
-                types[place][0], types[place][1], "list" if (table, role) == ("bundle_item", "item") else role
+                types[index][0], types[index][1], "list" if (table, role) == ("bundle_item", "item") else role
             )
 
-        cells = {role: text(place, role) for role, place in places.items() if role != "status"}
-        layout = {role: header[places[role]] for role in cells}
+        cells = {role: text(index, role) for role, index in indices.items() if role != "status"}
+        layout = {role: header[indices[role]] for role in cells}
         if columns.clock is not None:
             day = f"replace({cells['time']}, ' 00:00:00', '')"
             cells["time"] = f"concat_ws(' ', {day}, {text(columns.clock, 'time')})"
-        for place, status in find_status_columns(columns).items():
-            cells[database.status_column(table, status)] = text(place, "status")
+        for index, status in find_status_columns(columns).items():
+            cells[database.status_column(table, status)] = text(index, "status")
 
         # Spaces round the names of a header are the file's layout, and not a part of its ids.
         padded = sum(name != name.strip() for name in part.header) >= max(1, len(part.header) - 1)

@@ -2,12 +2,12 @@
 
 import codecs
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 from zoneinfo import available_timezones
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, field_validator
 
-from bundlerec.settings import Settings
+from bundlerec.requests import Ids, Request
 
 
 class Form(NamedTuple):
@@ -22,13 +22,14 @@ class Form(NamedTuple):
 
 
 EVENT = ("order", "time", "quantity")
+FEATURES = ("title", "category", "price", "cost")
 FORMS = {
-    "orders": Form(("user", "item"), (*EVENT, "parent", "title")),
+    "orders": Form(("user", "item"), (*EVENT, "parent", *FEATURES)),
     "user_bundle": Form(("user", "bundle"), EVENT),
     "user_item": Form(("user", "item"), EVENT),
     "bundle_item": Form(("bundle", "item")),
-    "items": Form(("item", "title")),
-    "bundles": Form(("bundle", "title")),
+    "items": Form(("item",), FEATURES),
+    "bundles": Form(("bundle",), FEATURES),
 }
 SALES_TABLES = ("orders", "user_bundle", "user_item")
 WITH_STATUS = (*SALES_TABLES, "bundle_item", "bundles")
@@ -44,22 +45,36 @@ COLUMN_SETTINGS = tuple(
 NO_COLUMN = "none"
 
 
-class ImportRequest(Settings):
-    split: Literal["auto", "time", "random"] = "auto"
-    valid_from: str | None = None
-    test_from: str | None = None
-    seed: int = Field(0, ge=0, lt=2**32)
-    dates: Literal["dmy", "mdy", "ymd"] | None = None
+Cut = Annotated[str, BeforeValidator(str)] | None
+
+
+class ImportRequest(Request):
+    split: Literal["auto", "time", "random"] = Field(
+        "auto", description="time if the sales have one, else random"
+    )
+    valid_from: Cut = Field(
+        None, description="the first cut, such as 2026-10-01; by default after 70% of the sales"
+    )
+    test_from: Cut = Field(None, description="the second; by default after 80%")
+    seed: int = Field(0, ge=0, lt=2**32, description="of a random split")
+    sales: Ids = Field([], description="the values of a status or an event type that are sales")
+    guests: Ids = Field([], description="more customer ids that stand for nobody")
+    usual_guests: bool = Field(True, description="false takes 0, -1, guest and the like for people")
+    fees: Ids = Field([], description="more SKUs that are no products")
+    usual_fees: bool = Field(True, description="false takes postage, discounts and the like for products")
+    dates: Literal["dmy", "mdy", "ymd"] | None = Field(
+        None, description="dmy, mdy or ymd, if that is ambiguous"
+    )
     timezone: str | None = Field(None, description="of times with no zone, or an ambiguous one such as IST")
-    encoding: str = "utf-8"
-    trim: bool | None = None
-    sales: list[str] = Field([], description="the values of a status or an event type that are sales")
-    guests: list[str] = Field([], description="more customer ids that stand for nobody")
-    usual_guests: bool = True
-    fees: list[str] = Field([], description="more SKUs that are no products")
-    usual_fees: bool = True
+    encoding: str = Field("utf-8", description="of text files")
+    trim: bool | None = Field(None, description="whether ids that differ only in padding are one")
     match_catalogue: bool = Field(True, description="refuse a catalogue whose items are not those sold")
-    columns: dict[str, str] = Field({}, description="the `COLUMN_SETTINGS` that were given")
+    _columns: dict[str, str] = PrivateAttr({})
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """The `COLUMN_SETTINGS` that were given."""
+        return self._columns
 
     @field_validator("encoding")
     @classmethod

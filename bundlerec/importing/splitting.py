@@ -1,6 +1,6 @@
 """Making `sided`, the purchases with a side each: 0 is training, 1 validation and 2 test. And `contents`."""
 
-from bundlerec.data.shop import SPLIT_ENDS
+from bundlerec.data.dataset import SPLIT_ENDS
 from bundlerec.errors import UserError
 from bundlerec.importing.catalogue import check_sizes
 from bundlerec.importing.database import Database
@@ -15,25 +15,25 @@ def _side(value: str, first: float, second: float) -> str:
 
 def choose_cuts(database: Database, valid_from: int | None, test_from: int | None) -> tuple[int, int]:
     """Those not given divide the bundles' sales 7:1:2, at midnight if that leaves each side some."""
-    if undated := database.one(f"SELECT count(*) {SALES} AND moment IS NULL"):
+    if undated := database.one(f"SELECT count(*) {SALES} AND sold_at IS NULL"):
         raise UserError(f"{undated:,} sales of bundles have no time: fill it in, or say split=random")
 
     def after(share: float, among: str = "true") -> int:
-        return database.one(f"SELECT quantile_disc(moment, {share}) {SALES} AND {among}") or 0
+        return database.one(f"SELECT quantile_disc(sold_at, {share}) {SALES} AND {among}") or 0
 
     first, second = valid_from, test_from
     if first is None:
-        first = after(SPLIT_ENDS[0]) if second is None else after(7 / 8, f"moment < {second}")
+        first = after(SPLIT_ENDS[0]) if second is None else after(7 / 8, f"sold_at < {second}")
     if second is None:
-        second = after(SPLIT_ENDS[1]) if valid_from is None else after(1 / 3, f"moment >= {first}")
+        second = after(SPLIT_ENDS[1]) if valid_from is None else after(1 / 3, f"sold_at >= {first}")
     at_midnight = valid_from or first // DAY * DAY, test_from or second // DAY * DAY
     for cuts in (at_midnight, (first, second), (first, test_from or first + 1)):
         if (
             cuts[0] < cuts[1]
-            and database.one(f"SELECT count(DISTINCT {_side('moment', *cuts)}) {SALES}") == 3
+            and database.one(f"SELECT count(DISTINCT {_side('sold_at', *cuts)}) {SALES}") == 3
         ):
             return cuts
-    earliest, latest = map(as_text, database.row(f"SELECT min(moment), max(moment) {SALES}"))
+    earliest, latest = map(as_text, database.row(f"SELECT min(sold_at), max(sold_at) {SALES}"))
     raise UserError(
         f"the cuts leave training, validation or test with no sale of a bundle; the sales run from "
         f"{earliest} to {latest}. Set valid_from= and a later test_from= between those, or split=random"
@@ -42,7 +42,7 @@ def choose_cuts(database: Database, valid_from: int | None, test_from: int | Non
 
 def _items_have_only_days(database: Database) -> bool:
     """If so, and the bundles have times of day, an item may have been bought at any hour of its day."""
-    whole_days = database.run(f"SELECT is_bundle, max(moment % {DAY}) = 0 FROM purchases GROUP BY 1")
+    whole_days = database.run(f"SELECT is_bundle, max(sold_at % {DAY}) = 0 FROM purchases GROUP BY 1")
     return dict(whole_days.fetchall()) == {True: False, False: True}
 
 
@@ -67,7 +67,7 @@ def _settle_bundles(database: Database, period: str) -> None:
     if "bundle_item" not in database.roles:
         database.run(
             f"""UPDATE purchases SET is_bundle = true FROM (SELECT sku, {period} AS first_period
-                FROM (SELECT sku, since AS moment FROM bundle_skus)) named
+                FROM (SELECT sku, since AS sold_at FROM bundle_skus)) named
             WHERE purchases.sku = named.sku AND NOT is_bundle AND {period} >= first_period"""
         )
 
@@ -86,29 +86,31 @@ def _make_contents(database: Database, sided_parts: str) -> None:
         FROM (SELECT bundle, item, min(side) AS side FROM ({sided_parts}) GROUP BY ALL)
         QUALIFY side = min(side) OVER (PARTITION BY bundle);
         CREATE TABLE latest_contents AS SELECT DISTINCT bundle, item FROM parts
-        QUALIFY moment IS NOT DISTINCT FROM max(moment) OVER (PARTITION BY bundle)"""
+        QUALIFY sold_at IS NOT DISTINCT FROM max(sold_at) OVER (PARTITION BY bundle)"""
     )
     check_sizes(database, "FROM contents")
 
 
-def split_by_time(database: Database, *cuts: int) -> None:
-    _settle_bundles(database, _side("moment", *cuts))
-    latest = f"(moment + if(is_bundle, 0, {DAY - 1}))" if _items_have_only_days(database) else "moment"
+def split_by_time(database: Database, *cuts: int) -> str:
+    """Returns SQL for the side of a guest's line."""
+    _settle_bundles(database, _side("sold_at", *cuts))
+    latest = f"(sold_at + if(is_bundle, 0, {DAY - 1}))" if _items_have_only_days(database) else "sold_at"
     period = _side(latest, *cuts)
     _cancel_returns(database, period)
     # An order goes with its last row. An item row that neither it nor its order dates may be of any time.
-    undated = database.one("SELECT count(*) > count(moment) FROM purchases")
+    undated = database.one("SELECT count(*) > count(sold_at) FROM purchases")
     with_ends = "LEFT JOIN order_ends USING (customer, basket)"
     database.run(
         f"""CREATE TABLE order_ends AS SELECT customer, basket, max({period}) AS ending FROM purchases
             WHERE basket IS NOT NULL AND ({period} > 0 OR {undated}) GROUP BY ALL;
         CREATE VIEW sided AS SELECT *, coalesce(ending, {period}, 2) AS side FROM purchases {with_ends}"""
     )
-    unplaced = "SELECT count(*) FROM sided WHERE moment IS NULL AND ending IS NULL"
+    unplaced = "SELECT count(*) FROM sided WHERE sold_at IS NULL AND ending IS NULL"
     database.count("item rows with no time, kept out of training", unplaced)
     _make_contents(
-        database, f"SELECT *, coalesce(ending, {_side('moment', *cuts)}) side FROM parts {with_ends}"
+        database, f"SELECT *, coalesce(ending, {_side('sold_at', *cuts)}) side FROM parts {with_ends}"
     )
+    return _side("sold_at", *cuts)
 
 
 # An item row goes with a held-out sale of its order or, where either has no order, of its time. It does so
@@ -117,7 +119,7 @@ TIES = """
     CREATE VIEW alone AS SELECT *, rowid AS line FROM purchases WHERE NOT is_bundle;
     CREATE VIEW held AS FROM sales WHERE side > 0;
     CREATE VIEW sold_items AS
-        SELECT customer, item, basket, moment, side FROM sales JOIN contents ON sku = bundle;
+        SELECT customer, item, basket, sold_at, side FROM sales JOIN contents ON sku = bundle;
     CREATE TABLE ties AS SELECT line, max(side) AS side FROM (
         SELECT line, side FROM alone JOIN held USING (customer, basket)
         UNION ALL SELECT line, side FROM alone a JOIN held h ON a.customer = h.customer AND {same_time}
@@ -131,13 +133,16 @@ TIES = """
 """
 
 
-def split_at_random(database: Database, seed: int) -> None:
-    """A side follows from a hash of the customer and the order, so tomorrow's import keeps today's sides."""
+def split_at_random(database: Database, seed: int) -> str:
+    """A side follows from a hash of the customer and the order, so tomorrow's import keeps today's sides.
 
-    def side(sku: str) -> str:
-        event = f"coalesce('o' || basket, 't' || moment, 'b' || {sku})"
+    Returns SQL for the side of a guest's line.
+    """
+
+    def side(sku: str, customer: str = "customer") -> str:
+        event = f"coalesce('o' || basket, 't' || sold_at, 'b' || {sku})"
         return _side(
-            f"md5_number_lower(concat_ws(chr(31), {seed}, customer, {event})) / 2 ** 64", *SPLIT_ENDS
+            f"md5_number_lower(concat_ws(chr(31), {seed}, {customer}, {event})) / 2 ** 64", *SPLIT_ENDS
         )
 
     _settle_bundles(database, "0")
@@ -145,7 +150,7 @@ def split_at_random(database: Database, seed: int) -> None:
     _make_contents(database, f"SELECT *, {side('bundle')} AS side FROM parts")
     database.run(f"CREATE TABLE sales AS SELECT *, {side('sku')} AS side FROM purchases WHERE is_bundle")
     unit = DAY if _items_have_only_days(database) else 1
-    same_time = f"a.moment // {unit} = h.moment // {unit}"
+    same_time = f"a.sold_at // {unit} = h.sold_at // {unit}"
     # Two tables may number their orders apart, so between them a time says more than an order does.
     signs = ["a.basket <> h.basket", f"NOT ({same_time})"]
     database.run(
@@ -153,3 +158,4 @@ def split_at_random(database: Database, seed: int) -> None:
             same_time=same_time, apart=", ".join(signs if "orders" in database.roles else signs[::-1])
         )
     )
+    return side("sku", "NULL")

@@ -122,16 +122,16 @@ def _kind_for_catalogue(name: Name) -> str | None:
 
 
 def find_status_columns(columns: Columns) -> dict[int, Status]:
-    """By their places. One that the user has named is the only one, but for marks of cancellation."""
+    """By their indices. One that the user has named is the only one, but for marks of cancellation."""
     if columns.table not in WITH_STATUS or "status" in columns.absent:
         return {}
-    found, named = {}, columns.places.get("status", ())
-    for place in [*named, *columns.free()]:
-        name, cells = parse(columns.header[place]), list(columns.cells(place))
+    found, named = {}, columns.indices.get("status", ())
+    for index in [*named, *columns.free()]:
+        name, cells = parse(columns.header[index]), list(columns.cells(index))
         kind = _kind_for_sales(name, cells) if columns.table in SALES_TABLES else _kind_for_catalogue(name)
-        if kind in ("done", "undone") or (place in named or (kind and not named)):
-            kind = "status" if place in named and kind not in ("done", "undone") else kind
-            found[place] = Status(columns.header[place].strip(), kind)  # type: ignore[arg-type]
+        if kind in ("done", "undone") or (index in named or (kind and not named)):
+            kind = "status" if index in named and kind not in ("done", "undone") else kind
+            found[index] = Status(columns.header[index].strip(), kind)  # type: ignore[arg-type]
     return found
 
 

@@ -66,10 +66,10 @@ def as_text(microseconds: int) -> str:
 
 def from_text(setting: str, text: str) -> int:
     try:
-        moment = datetime.fromisoformat(text)
+        timestamp = datetime.fromisoformat(text)
     except ValueError:
         raise UserError(f"{setting}={text}: write a date as 2026-03-31, or 2026-03-31T18:00") from None
-    return (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH) // timedelta(microseconds=1)
+    return (timestamp.replace(tzinfo=timestamp.tzinfo or UTC) - EPOCH) // timedelta(microseconds=1)
 
 
 def looks_like_clock(cell: str) -> bool:
@@ -141,7 +141,7 @@ def _number(database: Database) -> str:
 
 
 def _read_spellings(database: Database, table: str, request: ImportRequest) -> None:
-    """Gives each text of `spelt` its `moment`."""
+    """Gives each text of `spelt` its `sold_at`."""
     _unpack_digits(database)
     zones = {zone for (zone,) in database.rows("SELECT DISTINCT zone FROM spelt LIMIT 1000")}
     database.run("CREATE OR REPLACE TABLE zones (zone TEXT, name TEXT, ahead BIGINT)")
@@ -159,15 +159,15 @@ def _read_spellings(database: Database, table: str, request: ImportRequest) -> N
         f"""CREATE OR REPLACE TABLE spelt AS SELECT text, CASE
             WHEN regexp_full_match(text, {NO_DATE}) THEN 0 WHEN n IS NOT NULL THEN {_number(database)}
             WHEN name = 'UTC' THEN epoch_us(clock) - ahead * {SECOND} ELSE epoch_us(timezone(name, clock))
-            END AS moment
+            END AS sold_at
         FROM (SELECT *, if(n IS NULL, coalesce({iso}, try_strptime(local, [{formats}])), NULL) AS clock
             FROM spelt)
         LEFT JOIN zones USING (zone)"""
     )
 
 
-def with_moments(database: Database, table: str, request: ImportRequest) -> str:
-    """SQL for the table's rows, with their `time_` as `moment`. That is NULL for what cannot be read."""
+def with_timestamps(database: Database, table: str, request: ImportRequest) -> str:
+    """SQL for the table's rows, with their `time_` as `sold_at`. That is NULL for what cannot be read."""
     # The usual forms are read in place. Any other is worked out once for each spelling.
     quick = f"""CASE WHEN strlen(time_) IN (10, 19) AND time_ LIKE '____-__-%' AND {request.timezone is None}
             AND (strlen(time_) = 10 OR time_ LIKE '%:__:__') THEN epoch_us(try_cast(time_ AS TIMESTAMP))
@@ -179,9 +179,9 @@ def with_moments(database: Database, table: str, request: ImportRequest) -> str:
             FROM (SELECT DISTINCT time_ AS text FROM {table} WHERE time_ IS NOT NULL AND {quick} IS NULL))"""
     )
     if not spellings:
-        return f"(SELECT *, {quick} AS moment FROM {table})"
+        return f"(SELECT *, {quick} AS sold_at FROM {table})"
     _read_spellings(database, table, request)
     return (
-        f"(SELECT {table}.*, coalesce(moment, {quick}) AS moment FROM {table} LEFT JOIN spelt ON "
+        f"(SELECT {table}.*, coalesce(sold_at, {quick}) AS sold_at FROM {table} LEFT JOIN spelt ON "
         f"time_ = text)"
     )

@@ -1,19 +1,22 @@
 """The models, by the name that `model=` takes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib import metadata
 from typing import Any
 
+from bundlerec.data.interactions import Interactions
 from bundlerec.errors import UserError
 from bundlerec.models.base import Model, ModelConfig
-from bundlerec.models.bgcn import Bgcn
-from bundlerec.models.bridge import Bridge
-from bundlerec.models.crosscbr import CrossCbr
-from bundlerec.models.joint import Joint
-from bundlerec.models.lightgcn import LightGcn
-from bundlerec.models.mfbpr import Mfbpr
-from bundlerec.models.pooled import Pooled
-from bundlerec.models.rules import Overlap, Popularity
+from bundlerec.models.baselines.crosscbr import CrossCbr
+from bundlerec.models.baselines.lightgcn import LightGcn
+from bundlerec.models.baselines.mfbpr import Mfbpr
+from bundlerec.models.baselines.overlap import Overlap, OverlapScorer
+from bundlerec.models.baselines.popularity import Popularity, PopularityScorer
+from bundlerec.models.bgcn.model import Bgcn
+from bundlerec.models.bridge.model import Bridge
+from bundlerec.models.joint.model import Joint
+from bundlerec.models.pooled.model import Pooled
+from bundlerec.ranking.scorer import Scorer
 
 MODELS: dict[str, type[Model]] = {
     "joint": Joint,
@@ -26,11 +29,22 @@ MODELS: dict[str, type[Model]] = {
     "popularity": Popularity,
     "overlap": Overlap,
 }
+# The baselines that need no training, and stand beside every result.
+HEURISTICS: dict[str, Callable[[Interactions], Scorer]] = {
+    "popularity": PopularityScorer,
+    "overlap": OverlapScorer,
+}
 DEFAULT_MODEL = "joint"
 ENTRY_POINTS = "bundlerec.models"
 
 
 def register_model(name: str, model: type[Model]) -> None:
+    """Make a model available as `model=name` in this process.
+
+    Args:
+        name: Not yet taken. A saved model holds only this, so register it wherever one is loaded.
+        model: A subclass of `Model`.
+    """
     if MODELS.setdefault(name, model) is not model:
         raise UserError(f"there is already a model named {name}")
 

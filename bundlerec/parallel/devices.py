@@ -3,13 +3,12 @@
 import os
 import shutil
 import subprocess
-from typing import Literal
 
 import torch
 
 from bundlerec.errors import UserError
+from bundlerec.requests import Device
 
-Device = Literal["auto", "cpu", "cuda"]
 # The major compute capabilities that FBGEMM's CUDA wheel has kernels for: sm_80, sm_90 and sm_100.
 FBGEMM_GENERATIONS = (8, 9, 10)
 ADVICE = "See the requirements in the cluster guide, or say device=cpu"

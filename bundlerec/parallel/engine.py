@@ -2,27 +2,35 @@
 
 import itertools
 from collections.abc import Mapping
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from bundlerec.models.base import LearnedConfig, Model
 from bundlerec.parallel.extras import require
-from bundlerec.parallel.optimizers import MOMENTS, Adam, gradient_of
+from bundlerec.parallel.optimizers import (
+    MOMENTS,
+    gradient_of,
+    moments_of,
+    started_adam,
+    step_with,
+    with_state,
+)
 from bundlerec.parallel.world import World
 
 
 class Engine:
-    def __init__(self, model: Model, config: LearnedConfig, world: World) -> None:
-        self._world = world
-        self.weights = dict(model.named_parameters())
+    def __init__(
+        self, model: nn.Module, rates: Mapping[str, float], weight_decay: float, world: World
+    ) -> None:
+        """`rates` has the learning rate of each of the model's parameters."""
+        self._world, self.weights = world, dict(model.named_parameters())
         groups: dict[float, list[Tensor]] = {}
         for name, weight in self.weights.items():
-            groups.setdefault((config.dense_lr or config.lr) * model.rate_scale(name), []).append(weight)
-        self.adams = [Adam(weights, lr, config.dense_weight_decay or 0) for lr, weights in groups.items()]
+            groups.setdefault(rates[name], []).append(weight)
+        self.adam: Any = started_adam(groups, weight_decay) if groups else None
 
     def _moments(self, weight: Tensor) -> dict[str, Tensor]:
-        return next(adam.moments(weight) for adam in self.adams if weight in adam.state)
+        return moments_of(self.adam, weight)
 
     def state(self) -> dict[str, Tensor]:
         """Each dense weight and its optimizer state, whole. This is collective."""
@@ -39,21 +47,27 @@ class Engine:
         loss.backward()
 
     def step(self) -> None:
-        for adam in self.adams:
-            gradients = [gradient_of(weight) for weight in adam.state]
+        if self.adam:
+            gradients = [gradient_of(weight) for weight in self.adam.state]
             if self._world.size > 1:
                 mean = self._world.mean(nn.utils.parameters_to_vector(gradients))
                 nn.utils.vector_to_parameters(mean, gradients)
-            adam.step(gradients)
-        for weight in self.weights.values():
-            weight.grad = None
+            step_with(self.adam, gradients)
 
 
 class DeepSpeedEngine(Engine):
     """The model holds no table, which matters: `initialize` would broadcast rank 0's shard over the rest."""
 
-    def __init__(self, model: Model, config: LearnedConfig, world: World, zero: int, accumulate: int) -> None:
-        super().__init__(model, config, world)
+    def __init__(
+        self,
+        model: nn.Module,
+        rates: Mapping[str, float],
+        weight_decay: float,
+        world: World,
+        zero: int,
+        accumulate: int,
+    ) -> None:
+        super().__init__(model, rates, weight_decay, world)
         self._deepspeed = deepspeed = require("deepspeed")
         # Otherwise the first start on a CPU compiles a shared-memory collective for a minute.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -70,13 +84,10 @@ class DeepSpeedEngine(Engine):
                 "allgather_bucket_size": bucket,
             },
         }
-        optimizer = torch.optim.Adam([{"params": list(adam.state), **adam.settings} for adam in self.adams])
-        self._engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
+        self.adam.state.clear()
+        self._engine, *_ = deepspeed.initialize(model=model, optimizer=self.adam, config=settings)
         self._zero = self._engine.optimizer if zero else None
-        if self._zero:  # it has replaced each group's weights by this rank's flat part of them
-            self.adams = [Adam(g["params"], g["lr"], g["weight_decay"]) for g in optimizer.param_groups]
-        for adam in self.adams:
-            optimizer.state.update(adam.state)
+        with_state(self.adam)  # ZeRO has replaced each group's weights by this rank's flat part of them
         if self._zero:
             self._zero._lazy_init_hp_params_optimizer_state()  # else it waits for the first step
 

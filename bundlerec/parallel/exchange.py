@@ -62,8 +62,8 @@ class Exchange:
     Attributes:
         asking, answering: [ranks, tables] counts of the rows that this rank gets from, and sends to, each.
         owned: for each table, the sorted rows of this rank's shard that any rank wants.
-        places: for each table, the place in `owned` of every row to send.
-        orders: for each table, the place of each of `ids` among the rows received; None if they were sorted.
+        indices: for each table, the index in `owned` of every row to send.
+        orders: for each table, the index of each of `ids` among the rows received; None if they were sorted.
     """
 
     def __init__(self, ids: Sequence[np.ndarray], shard_rows: Sequence[int], world: World) -> None:
@@ -87,8 +87,8 @@ class Exchange:
         parts = np.split(asked, offsets_of(self.answering.ravel())[1:-1])
         # A row that several ranks want is looked up, and stepped, once.
         found = [renumbered(asked=np.concatenate(parts[t :: len(ids)])) for t in tables]
-        self.owned, self.places = [owned for owned, _ in found], [places["asked"] for _, places in found]
+        self.owned, self.indices = [owned for owned, _ in found], [indices["asked"] for _, indices in found]
 
     def __call__(self, rows: Sequence[Tensor], group: Any) -> tuple[Tensor, ...]:
-        """From each table's rows to send, [len(places), width], to those received."""
+        """From each table's rows to send, [len(indices), width], to those received."""
         return _Rows.apply(self, group, *rows)

@@ -1,17 +1,19 @@
 """Choosing the tables and the engine. Each can be chosen alone."""
 
 import os
+from collections.abc import Mapping
 from typing import Literal
 
 from pydantic import Field, model_validator
+from torch import nn
 
-from bundlerec.models.base import LearnedConfig, Model
 from bundlerec.parallel.devices import check_fbgemm
 from bundlerec.parallel.engine import DeepSpeedEngine, Engine
 from bundlerec.parallel.extras import require
 from bundlerec.parallel.tables import LocalTables, Tables
 from bundlerec.parallel.world import World, launched
 from bundlerec.settings import Settings
+from bundlerec.tensors.tables import OptimizerConfig, TableSpec
 
 
 class Layout(Settings):
@@ -54,20 +56,23 @@ class Layout(Settings):
             os.environ.setdefault("LOCAL_RANK", str(world.local_rank))
             require("deepspeed")
 
-    def place(self, model: Model, config: LearnedConfig, seed: int, world: World) -> tuple[Tables, Engine]:
+    def place_tables(
+        self, specs: Mapping[str, TableSpec], config: OptimizerConfig, seed: int, world: World
+    ) -> Tables:
         self.import_libraries(world)
-        model.to(world.device)
-        tables: Tables
-        if self.tables == "torchrec":
-            from bundlerec.parallel.sharded import ShardedTables
+        if self.tables != "torchrec":
+            return LocalTables(specs, config, seed, world)
+        from bundlerec.parallel.sharded import ShardedTables
 
-            tables = ShardedTables(model.tables, config, seed, world)
-        else:
-            tables = LocalTables(model.tables, config, seed, world)
-        # DeepSpeed refuses a module with no parameters.
-        if self.engine == "deepspeed" and any(True for _ in model.parameters()):
-            return tables, DeepSpeedEngine(model, config, world, self.zero, self.accumulate)
-        return tables, Engine(model, config, world)
+        return ShardedTables(specs, config, seed, world)
+
+    def place_dense(
+        self, model: nn.Module, rates: Mapping[str, float], weight_decay: float, world: World
+    ) -> Engine:
+        model.to(world.device)
+        if self.engine == "deepspeed" and rates:  # it refuses a module with no parameters
+            return DeepSpeedEngine(model, rates, weight_decay, world, self.zero, self.accumulate)
+        return Engine(model, rates, weight_decay, world)
 
 
 EMBEDDED = {"tables": "local", "engine": "plain"}

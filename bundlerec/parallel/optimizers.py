@@ -1,55 +1,40 @@
 """Optimizers whose state is a few named tensors, so that a checkpoint can hold it by global row."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
+from torch.optim import Adam
 
 ADAGRAD_EPSILON = 1e-8
 MOMENTS = ("exp_avg", "exp_avg_sq")
-ADAM_CONSTANTS: dict[str, Any] = {
-    "beta1": 0.9,
-    "beta2": 0.999,
-    "eps": 1e-8,
-    "amsgrad": False,
-    "maximize": False,
-}
 
 
-class Adam:
-    """torch's fused Adam, with its state made at once so that loading a checkpoint is a copy in place.
+def started_adam(groups: Mapping[float, list[Tensor]], weight_decay: float) -> Adam:
+    """Fused Adam for the weights of each learning rate."""
+    return with_state(
+        Adam([{"params": w, "lr": lr} for lr, w in groups.items()], weight_decay=weight_decay, fused=True)
+    )
 
-    `torch.optim.Adam` calls the same kernel, but imports the compiler: a second and 75 MB.
-    """
 
-    def __init__(self, weights: Iterable[Tensor], lr: float, weight_decay: float) -> None:
-        self.settings: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay, "fused": True}
-        self.state = {
-            weight: {
-                "step": torch.zeros((), dtype=torch.float32, device=weight.device),
-                "exp_avg": torch.zeros_like(weight),
-                "exp_avg_sq": torch.zeros_like(weight),
-            }
-            for weight in weights
-        }
+def with_state(adam: Adam) -> Adam:
+    """torch waits for the first step to make the state. Made now, a checkpoint can be copied into it."""
+    for weight in (weight for group in adam.param_groups for weight in group["params"]):
+        step = torch.zeros((), dtype=torch.float32, device=weight.device)
+        adam.state[weight] = {"step": step} | {name: torch.zeros_like(weight) for name in MOMENTS}
+    return adam
 
-    def moments(self, weight: Tensor) -> dict[str, Tensor]:
-        return {name: self.state[weight][name] for name in MOMENTS}
 
-    def set_steps(self, steps: int) -> None:
-        """Every weight is stepped at every step, so the count needs no place in a checkpoint."""
-        for state in self.state.values():
-            state["step"].fill_(steps)
+def moments_of(adam: Adam, weight: Tensor) -> dict[str, Tensor]:
+    return {name: adam.state[weight][name] for name in MOMENTS}
 
-    @torch.no_grad()
-    def step(self, gradients: list[Tensor]) -> None:
-        """One gradient for each weight, in their order."""
-        steps, means, squares = (
-            [s[name] for s in self.state.values()] for name in ("step", "exp_avg", "exp_avg_sq")
-        )
-        adam(list(self.state), gradients, means, squares, [], steps, **self.settings, **ADAM_CONSTANTS)
+
+def step_with(adam: Adam, gradients: Iterable[Tensor]) -> None:
+    """One gradient for each of the optimizer's weights, in their order."""
+    for weight, gradient in zip(adam.state, gradients, strict=True):
+        weight.grad = gradient
+    adam.step()
+    adam.zero_grad()
 
 
 def gradient_of(weight: Tensor) -> Tensor:
@@ -63,7 +48,15 @@ def padded_width(width: int) -> int:
 
 
 def rowwise_adagrad(weight: Tensor, squares: Tensor, rows: Tensor, gradient: Tensor, lr: float) -> None:
-    """Step the given unique rows, as FBGEMM's fused kernel does: one sum of squares for each row."""
+    """Step some rows in place, as FBGEMM's fused kernel does.
+
+    Args:
+        weight: [R, D].
+        squares: [R], each row's sum of squared gradients.
+        rows: [K], unique.
+        gradient: [K, D], which is overwritten.
+        lr: The learning rate.
+    """
     sums = squares[rows] + torch.linalg.vector_norm(gradient, dim=1).square_() / padded_width(weight.shape[1])
     squares[rows] = sums
     weight.index_add_(0, rows, gradient.mul_((-lr / (sums.sqrt_() + ADAGRAD_EPSILON))[:, None]))

@@ -29,12 +29,12 @@ class Slot(NamedTuple):
 class _Packer(pickle.Pickler):
     """It takes the arrays out of what it pickles.
 
-    The objects in `kept` are replaced by their places there.
+    The objects in `kept` are replaced by their indices there.
     """
 
     def __init__(self, value: Any, kept: Sequence[Any] = ()) -> None:
         super().__init__(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-        self.size, self._known = 0, {id(part): place for place, part in enumerate(kept)}
+        self.size, self._known = 0, {id(part): index for index, part in enumerate(kept)}
         self._arrays: dict[int, tuple[Any, Slot]] = {}
         self.dump(value)
         self.skeleton = stream.getvalue()

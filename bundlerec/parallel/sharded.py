@@ -26,12 +26,20 @@ from torchrec.distributed.sharding_plan import construct_module_sharding_plan, r
 from torchrec.distributed.types import ShardingEnv
 
 from bundlerec.data.stream import share_of
-from bundlerec.models.base import LearnedConfig, TableSpec, as_tensors, rows_at
 from bundlerec.parallel.exchange import Exchange
-from bundlerec.parallel.optimizers import ADAGRAD_EPSILON, Adam, gradient_of, padded_width
+from bundlerec.parallel.optimizers import (
+    ADAGRAD_EPSILON,
+    gradient_of,
+    moments_of,
+    padded_width,
+    started_adam,
+    step_with,
+)
 from bundlerec.parallel.packing import Packed
 from bundlerec.parallel.tables import Rows, Tables, initialise
 from bundlerec.parallel.world import World, timeout
+from bundlerec.tensors.operations import as_tensors, rows_at
+from bundlerec.tensors.tables import OptimizerConfig, TableSpec
 
 # Notices about TorchRec's own internals, on which a user cannot act.
 for _logger in ("torchrec.distributed.utils", "torch.fx._symbolic_trace"):
@@ -55,7 +63,7 @@ def sharding_plan(
 class _ShardedTable:
     """One table in a collection of its own, since the tables of one must all be as wide."""
 
-    def __init__(self, name: str, spec: TableSpec, config: LearnedConfig, world: World, group: Any) -> None:
+    def __init__(self, name: str, spec: TableSpec, config: OptimizerConfig, world: World, group: Any) -> None:
         name = f"{name}_table"  # TorchRec makes it an attribute of a ModuleDict, which has `items` already
         self.name, self.spec, self.world, self.group = name, spec, world, group
         # The CPU build of FBGEMM has no CUDA kernels, so with it the rows stay on the host.
@@ -133,7 +141,7 @@ class _ShardedTable:
 
 class ShardedTables(Tables):
     def __init__(
-        self, specs: Mapping[str, TableSpec], config: LearnedConfig, seed: int, world: World
+        self, specs: Mapping[str, TableSpec], config: OptimizerConfig, seed: int, world: World
     ) -> None:
         self._world, self.steps_in_backward = world, config.table_optimizer == "adagrad"
         on_host = fbgemm_gpu.__variant__ == "cpu" and dist.get_backend() != "gloo"
@@ -145,14 +153,16 @@ class ShardedTables(Tables):
         for name, table in self._tables.items():
             initialise(table.shard.zero_()[:, : table.spec.width], name, table.spec, table.rows, seed)
         if config.table_optimizer == "adam":
-            self.adam = Adam((t.shard for t in self._tables.values()), config.lr, config.weight_decay)
+            self.adam = started_adam(
+                {config.lr: [t.shard for t in self._tables.values()]}, config.weight_decay
+            )
 
     def held_rows(self, name: str) -> range:
         return self._tables[name].rows
 
     def state(self, name: str) -> dict[str, Tensor]:
         table = self._tables[name]
-        matrices = {"weight": table.shard, **(self.adam.moments(table.shard) if self.adam else {})}
+        matrices = {"weight": table.shard, **(moments_of(self.adam, table.shard) if self.adam else {})}
         state = {part: matrix[: len(table.rows), : table.spec.width] for part, matrix in matrices.items()}
         return state if self.adam else state | {"squares": table.squares[: len(table.rows)]}
 
@@ -160,9 +170,9 @@ class ShardedTables(Tables):
         tables = [self._tables[name] for name in wanted]
         exchange = Exchange(list(wanted.values()), [len(table.shard) for table in tables], self._world)
         lengths = [table.bag_lengths(len(ids)) for table, ids in zip(tables, exchange.owned, strict=True)]
-        indices = as_tensors([exchange.owned, lengths, exchange.places, exchange.orders], torch.device("cpu"))
-        ids, lengths, places, orders = Packed.of(indices).on(tables[0].device)
-        sent = [t.look_up(ids[n], lengths[n]).index_select(0, places[n]) for n, t in enumerate(tables)]
+        routes = as_tensors([exchange.owned, lengths, exchange.indices, exchange.orders])
+        ids, lengths, indices, orders = Packed.of(routes).on(tables[0].device)
+        sent = [t.look_up(ids[n], lengths[n]).index_select(0, indices[n]) for n, t in enumerate(tables)]
         received = zip(wanted, tables, exchange(sent, self._group), orders, strict=True)
         return {name: table.unpadded(rows_at(rows, order)) for name, table, rows, order in received}
 
@@ -192,4 +202,4 @@ class ShardedTables(Tables):
 
     def step(self) -> None:
         if self.adam:  # the fused optimizer has stepped already, inside the backward pass
-            self.adam.step([self._gradient(name) for name in self._tables])
+            step_with(self.adam, [self._gradient(name) for name in self._tables])

@@ -16,10 +16,10 @@ from torch import Tensor
 
 from bundlerec.data.stream import share_of
 from bundlerec.errors import UserError
-from bundlerec.models.base import Store
 from bundlerec.parallel.tables import Tables
 from bundlerec.parallel.world import World
 from bundlerec.storage import ROWS, fresh_folder
+from bundlerec.tensors.tables import Store
 
 ROWS_PER_CHUNK = 2**14
 HEADER_BYTES = 256

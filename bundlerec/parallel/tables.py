@@ -7,21 +7,26 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Adam
 
-from bundlerec.models.base import LearnedConfig, TableSpec, rows_at
-from bundlerec.parallel.optimizers import Adam, gradient_of, rowwise_adagrad
+from bundlerec.parallel.optimizers import gradient_of, moments_of, rowwise_adagrad, started_adam, step_with
 from bundlerec.parallel.world import World
 from bundlerec.randomness import generator
+from bundlerec.tensors.operations import rows_at
+from bundlerec.tensors.tables import OptimizerConfig, TableSpec
 
 INITIAL_BLOCK_ROWS = 4096
 
 
 def initialise(weight: Tensor, name: str, spec: TableSpec, rows: range, seed: int) -> None:
-    """Fill `weight` with these rows of the table. A row starts the same wherever it lives."""
+    """Fill `weight` [len(rows), width] with these rows of the table.
+
+    A row starts the same wherever it lives.
+    """
     for first in range(rows.start - rows.start % INITIAL_BLOCK_ROWS, rows.stop, INITIAL_BLOCK_ROWS):
         block = generator(seed, name, first).standard_normal((INITIAL_BLOCK_ROWS, spec.width), np.float32)
         start, stop = max(first, rows.start), min(first + INITIAL_BLOCK_ROWS, rows.stop)
-        values = torch.from_numpy(block[start - first : stop - first] * spec.spread)
+        values = torch.from_numpy(block[start - first : stop - first] * spec.init_std)
         weight[start - rows.start : stop - rows.start] = values
 
 
@@ -51,15 +56,15 @@ class Tables(ABC):
 
     @abstractmethod
     def state(self, name: str) -> dict[str, Tensor]:
-        """Live views of the held rows: "weight", and the optimizer's state."""
+        """Live views of the held rows: "weight" [rows, width], and the optimizer's state."""
 
     @abstractmethod
     def fetch(self, wanted: Mapping[str, Rows | None]) -> dict[str, Tensor]:
-        """For each table these rows, or all, to take a gradient. Once a step."""
+        """For each table these rows [K, width], or all, to take a gradient. Once a step."""
 
     @abstractmethod
     def read(self, name: str, ids: np.ndarray | None) -> Tensor:
-        """Rows with no gradient."""
+        """These rows [K, width], or all, with no gradient."""
 
     @abstractmethod
     def step(self) -> None:
@@ -70,7 +75,7 @@ class LocalTables(Tables):
     """Plain tensors. On several ranks each holds a replica, and the gradients are averaged."""
 
     def __init__(
-        self, specs: Mapping[str, TableSpec], config: LearnedConfig, seed: int, world: World
+        self, specs: Mapping[str, TableSpec], config: OptimizerConfig, seed: int, world: World
     ) -> None:
         self._config, self._world = config, world
         self._fetched: dict[str, tuple[Tensor | None, Tensor]] = {}
@@ -78,7 +83,7 @@ class LocalTables(Tables):
         for name, weight in self._weights.items():
             initialise(weight, name, specs[name], self.held_rows(name), seed)
         if config.table_optimizer == "adam":
-            self.adam = Adam(self._weights.values(), config.lr, config.weight_decay)
+            self.adam = started_adam({config.lr: list(self._weights.values())}, config.weight_decay)
         else:
             self._squares = {name: weight.new_zeros(len(weight)) for name, weight in self._weights.items()}
 
@@ -87,7 +92,7 @@ class LocalTables(Tables):
 
     def state(self, name: str) -> dict[str, Tensor]:
         weight = self._weights[name]
-        moments = self.adam.moments(weight) if self.adam else {"squares": self._squares[name]}
+        moments = moments_of(self.adam, weight) if self.adam else {"squares": self._squares[name]}
         return {"weight": weight, **moments}
 
     def read(self, name: str, ids: np.ndarray | None) -> Tensor:
@@ -114,7 +119,7 @@ class LocalTables(Tables):
 
     def step(self) -> None:
         if self.adam:
-            self.adam.step([self._gradient(name)[2] for name in self._weights])
+            step_with(self.adam, [self._gradient(name)[2] for name in self._weights])
             return
         for name, weight in self._weights.items():
             ids, values, gradient = self._gradient(name)

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from bundlerec.data.stream import share_of
 from bundlerec.errors import UserError
-from bundlerec.parallel.devices import Device, choose_device, local_rank
+from bundlerec.parallel.devices import choose_device, local_rank
 from bundlerec.parallel.failures import failing_together
 from bundlerec.parallel.network import LOOPBACK, interface_to_peers
+from bundlerec.requests import Device
 
 T = TypeVar("T")
 # The others wait in a collective while rank 0 saves a model, which can be hundreds of gigabytes.

@@ -1,23 +1,19 @@
 """Composing new bundles for histories, in the user's own ids."""
 
-from typing import Literal
-
 import numpy as np
 import pyarrow as pa
-from pydantic import Field, PositiveFloat
 
 from bundlerec.data.csr import Csr
-from bundlerec.data.shop import Shop
-from bundlerec.data.vocabulary import Ids
+from bundlerec.data.dataset import Dataset
 from bundlerec.errors import UserError
-from bundlerec.models.retrieval import Jaccard
-from bundlerec.models.scoring import Query, Scorer, Wishes
+from bundlerec.models.bridge.similarity import Jaccard
 from bundlerec.randomness import hashed
-from bundlerec.serving.catalogue import rows_of, ruled_out
+from bundlerec.ranking.query import Query
+from bundlerec.ranking.scorer import Constraints, Scorer
+from bundlerec.requests import MAX_SIZE, GenerateRequest
+from bundlerec.serving.offer import rows_of, ruled_out
 from bundlerec.serving.output import TEXT, titled
-from bundlerec.settings import Settings
 
-MAX_SIZE, MAX_COUNT = 256, 64
 COLUMNS = {
     "user": TEXT,
     "bundle": pa.int32(),
@@ -28,34 +24,15 @@ COLUMNS = {
 }
 
 
-class GenerateRequest(Settings):
-    size: int | None = Field(None, ge=1, le=MAX_SIZE)
-    count: int = Field(1, ge=1, le=MAX_COUNT)
-    method: Literal["beam", "sample"] = "beam"
-    temperature: PositiveFloat = Field(1.0, ge=0.001)
-    guidance: float = Field(0.75, ge=0, lt=1)
-    seed: int = Field(0, ge=0, lt=2**32)
-    new_only: bool = False
-    history: Literal["all", "train"] = "all"
-
-
 class Composer:
-    def __init__(
-        self,
-        scorer: Scorer,
-        shop: Shop,
-        request: GenerateRequest,
-        include: Ids,
-        exclude: Ids,
-        unavailable: Ids,
-    ) -> None:
-        self._scorer, self._shop, self._request, items = scorer, shop, request, shop.ids["item"]
+    def __init__(self, scorer: Scorer, dataset: Dataset, request: GenerateRequest) -> None:
+        self._scorer, self._dataset, self._request, items = scorer, dataset, request, dataset.ids["item"]
         self.schema = pa.schema(COLUMNS | ({} if items.titles is None else {"title": TEXT}))
-        missing, holders = ruled_out(shop, shop.ids["bundle"], "unavailable", unavailable)
-        self._off_sale = np.union1d(holders, np.flatnonzero(shop.withdrawn))
-        self._include = np.array(list(dict.fromkeys(rows_of(items, "include", include))), np.int64)
-        self._exclude = np.union1d(rows_of(items, "exclude", exclude), missing)
-        self._jaccard = shop.relations.remembered(Jaccard)
+        missing, holders = ruled_out(dataset, dataset.ids["bundle"], "unavailable", request.unavailable)
+        self._off_sale = np.union1d(holders, np.flatnonzero(dataset.withdrawn))
+        self._include = np.array(list(dict.fromkeys(rows_of(items, "include", request.include))), np.int64)
+        self._exclude = np.union1d(rows_of(items, "exclude", request.exclude), missing)
+        self._jaccard = dataset.interactions.remembered(Jaccard)
         if len(both := np.intersect1d(self._include, self._exclude)):
             raise UserError(
                 f"the item {items.ids[both[0]].as_py()!r} is in both include= and exclude= or unavailable="
@@ -66,12 +43,12 @@ class Composer:
             )
 
     def _banned(self, names: pa.Array, query: Query) -> Csr:
-        relations, request = self._shop.relations, self._request
-        banned = Csr.from_padded(np.tile(self._exclude, (len(names), 1)), relations.items)
+        interactions, request = self._dataset.interactions, self._request
+        banned = Csr.from_padded(np.tile(self._exclude, (len(names), 1)), interactions.items)
         if request.new_only:
-            had = query.all_items(relations)
+            had = query.all_items(interactions)
             banned |= had.keep(~np.isin(had.indices, self._include))
-        allowed, needed = relations.items - banned.lengths, request.size or 1
+        allowed, needed = interactions.items - banned.lengths, request.size or 1
         if allowed.min() < needed:
             user = names[int(allowed.argmin())].as_py()
             whose = "" if user is None else f" for user {user!r}"
@@ -82,8 +59,8 @@ class Composer:
         return banned
 
     def compose(self, names: pa.Array, query: Query) -> pa.Table:
-        request, shop = self._request, self._shop
-        wishes = Wishes(
+        request, dataset = self._request, self._dataset
+        constraints = Constraints(
             banned=self._banned(names, query),
             include=tuple(self._include.tolist()),
             size=request.size,
@@ -92,11 +69,11 @@ class Composer:
             temperature=request.temperature,
             guidance=request.guidance,
         )
-        composed = self._scorer.compose(query, wishes, hashed(request.seed, query.users))
+        composed = self._scorer.compose(query, constraints, hashed(request.seed, query.users))
         user, slot = np.nonzero(composed[:, :, 0] >= 0)
         bundles = composed[user, slot]
         number = np.arange(len(user)) - np.searchsorted(user, user) + 1
-        likeness = self._jaccard(Csr.from_padded(bundles, shop.relations.items))
+        likeness = self._jaccard(Csr.from_padded(bundles, dataset.interactions.items))
         likeness[:, self._off_sale] = 0
         nearest, jaccard = likeness.argmax(1), likeness.max(1)
 
@@ -105,9 +82,9 @@ class Composer:
             names.take(user[row]),
             number[row].astype(np.int32),
             (position + 1).astype(np.int32),
-            shop.ids["item"].ids_of(bundles[row, position]),
-            shop.ids["bundle"].ids_of(pa.array(nearest[row], mask=jaccard[row] == 0)),
+            dataset.ids["item"].ids_of(bundles[row, position]),
+            dataset.ids["bundle"].ids_of(pa.array(nearest[row], mask=jaccard[row] == 0)),
             jaccard[row],
-            *titled(shop.ids["item"], bundles[row, position]).values(),
+            *titled(dataset.ids["item"], bundles[row, position]).values(),
         ]
         return pa.table(columns, schema=self.schema)

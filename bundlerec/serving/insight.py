@@ -3,36 +3,62 @@
 import numpy as np
 import pyarrow as pa
 import torch
+from torch import Tensor
 
 from bundlerec.data.csr import Csr
-from bundlerec.data.shop import Shop
+from bundlerec.data.dataset import Dataset
 from bundlerec.errors import UserError
-from bundlerec.evaluation.topk import chunks
-from bundlerec.models.layers import MIN_LENGTH
-from bundlerec.models.scoring import Query, Scorer
+from bundlerec.models.common.layers import MIN_LENGTH
+from bundlerec.ranking.catalogue import Catalogue
+from bundlerec.ranking.pipeline import Pipeline
+from bundlerec.ranking.query import Query
+from bundlerec.ranking.scorer import Scorer
+from bundlerec.ranking.topk import chunks
 from bundlerec.serving.output import TEXT, titled
 
 MAX_EXPLAINED = 5000
 
 
-def nearest(vectors: torch.Tensor, shop: Shop, kind: str, rows: np.ndarray, k: int) -> pa.Table:
-    """By cosine, leaving out each one itself, and withdrawn bundles."""
-    names, gone = shop.ids[kind], np.flatnonzero(shop.withdrawn if kind == "bundle" else [])
-    lengths, k = torch.linalg.vector_norm(vectors, dim=1).clamp_(min=MIN_LENGTH), min(k, len(vectors) - 1)
-    parts = [(np.zeros(0, np.float32), np.zeros(0, np.int64))]
-    for chunk in chunks(rows, len(vectors)):
-        cosines = (vectors[chunk] / lengths[chunk, None] @ vectors.T).div_(lengths)
-        cosines[np.arange(len(chunk)), chunk] = cosines[:, gone] = -torch.inf
-        best = cosines.topk(k)
-        parts.append((best.values.cpu().numpy().ravel(), best.indices.cpu().numpy().ravel()))
-    scores, found = map(np.concatenate, zip(*parts, strict=True))
+class _Cosines(Scorer):
+    """It takes a query's users for rows of `vectors` [R, D]."""
+
+    def __init__(self, vectors: Tensor) -> None:
+        self._vectors, self._lengths = (
+            vectors,
+            torch.linalg.vector_norm(vectors, dim=1).clamp_(min=MIN_LENGTH),
+        )
+
+    def scores(self, query: Query) -> Tensor:
+        return (self._vectors[query.users] / self._lengths[query.users, None] @ self._vectors.T).div_(
+            self._lengths
+        )
+
+    def knows(self, query: Query) -> np.ndarray:
+        return query.users >= 0
+
+
+def nearest(vectors: Tensor, dataset: Dataset, kind: str, rows: np.ndarray, k: int) -> pa.Table:
+    """The `k` nearest of `vectors` [R, D] to each of these `rows`, but for itself and withdrawn bundles."""
+    names, size = dataset.ids[kind], len(vectors)
+    offered = ~dataset.withdrawn if kind == "bundle" else None
+    catalogue = Catalogue(
+        torch.zeros(size), lambda query: Csr.from_padded(query.users[:, None], size), offered
+    )
+    pipeline, parts = (
+        Pipeline(_Cosines(vectors), catalogue),
+        [(np.zeros((0, min(k, size)), int), np.zeros((0, min(k, size)), np.float32))],
+    )
+    parts += [
+        pipeline.rank(Query(chunk, *[Csr.empty(len(chunk), 0)] * 2), k)[:2] for chunk in chunks(rows, size)
+    ]
+    found, scores = map(np.concatenate, zip(*parts, strict=True))
+    (row, rank), found = np.nonzero(found >= 0), found[found >= 0]
     columns = {
-        kind: names.ids_of(np.repeat(rows, k)),
-        "rank": np.tile(np.arange(1, k + 1, dtype=np.int32), len(rows)),
+        kind: names.ids_of(rows[row]),
+        "rank": (rank + 1).astype(np.int32),
         "similar": names.ids_of(found),
-        "score": scores,
     }
-    return pa.table(columns | titled(names, found)).filter(scores > -np.inf)
+    return pa.table(columns | {"score": scores[row, rank]} | titled(names, found))
 
 
 def _without_each(sets: Csr, first: int, left_out: np.ndarray) -> Csr:
@@ -42,9 +68,9 @@ def _without_each(sets: Csr, first: int, left_out: np.ndarray) -> Csr:
 
 
 @torch.no_grad()
-def contributions(scorer: Scorer, shop: Shop, query: Query, bundle: int, k: int) -> pa.Table:
+def contributions(pipeline: Pipeline, dataset: Dataset, query: Query, bundle: int, k: int) -> pa.Table:
     """How far the bundle's score falls without each of the user's bundles and items. Largest first."""
-    if not scorer.serves_unseen_users:
+    if not pipeline.scorer.serves_unseen_users:
         raise UserError("this run's model scores from a stored vector; pooled, bridge and joint can explain")
     bundles, count = query.bundles.pairs, query.bundles.pairs + query.items.pairs
     if not 0 < count <= MAX_EXPLAINED:
@@ -55,18 +81,18 @@ def contributions(scorer: Scorer, shop: Shop, query: Query, bundle: int, k: int)
     for left_out in chunks(np.arange(-1, count), max(query.bundles.columns, count)):
         lacking = _without_each(query.bundles, 0, left_out), _without_each(query.items, bundles, left_out)
         scores.append(
-            scorer.scores(Query(query.users.repeat(len(left_out)), *lacking))[:, bundle].cpu().clone()
+            pipeline.final_scores(Query(query.users.repeat(len(left_out)), *lacking))[:, bundle].cpu().clone()
         )
     whole, *_ = found = torch.cat(scores).numpy()
     had = {"bundle": query.bundles.indices, "item": query.items.indices}
     columns = {
-        "bundle": pa.repeat(shop.ids["bundle"].ids[bundle], count),
+        "bundle": pa.repeat(dataset.ids["bundle"].ids[bundle], count),
         "kind": pa.array([kind for kind, rows in had.items() for _ in rows], TEXT),
-        "because": pa.concat_arrays([shop.ids[kind].ids_of(rows) for kind, rows in had.items()]),
+        "because": pa.concat_arrays([dataset.ids[kind].ids_of(rows) for kind, rows in had.items()]),
         "contribution": whole - found[1:],
     }
-    if any(shop.ids[kind].titles is not None for kind in had):
+    if any(dataset.ids[kind].titles is not None for kind in had):
         columns["title"] = pa.array(
-            [t for kind, rows in had.items() for t in shop.ids[kind].labels(rows)], TEXT
+            [t for kind, rows in had.items() for t in dataset.ids[kind].labels(rows)], TEXT
         )
     return pa.table(columns).sort_by([("contribution", "descending")])[:k]

@@ -9,7 +9,8 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from bundlerec.errors import UserError
-from bundlerec.storage import FORMAT_VERSIONS, MANIFEST, read_json
+from bundlerec.formats import FORMAT_VERSIONS
+from bundlerec.storage import MANIFEST, read_json
 
 # The columns of each verb's table. Any may have `title` after them.
 TABLES = (

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from bundlerec.data.stream import share_of
 from bundlerec.errors import DivergedError, NewerFormatError, UserError
+from bundlerec.formats import current_name
 from bundlerec.parallel.world import World
 from bundlerec.storage import (
     check_files,
@@ -24,7 +25,7 @@ from bundlerec.storage import (
     sync_files,
     write_manifest,
 )
-from bundlerec.training.learner import Piece
+from bundlerec.training.learner import TensorShard
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +33,14 @@ KEPT = 2
 
 
 def stored_parts(
-    folder: Path, manifest: dict[str, Any], pieces: Mapping[str, Piece]
-) -> Iterator[tuple[Piece, Tensor, int]]:
-    """For the pieces, by their stored names: each rank's part, memory-mapped, and its first row."""
+    folder: Path, manifest: dict[str, Any], shards: Mapping[str, TensorShard]
+) -> Iterator[tuple[TensorShard, Tensor, int]]:
+    """For the tensors wanted, by name: each rank's stored part, memory-mapped, and its first row."""
     for file_name, entry in manifest["files"].items():
         with safe_open(folder / file_name, framework="pt") as file:
-            for name in pieces.keys() & entry["first_rows"].keys():
-                yield pieces[name], file.get_tensor(name), entry["first_rows"][name]
+            for stored, first_row in entry["first_rows"].items():
+                if (name := current_name(stored, manifest)) in shards:
+                    yield shards[name], file.get_tensor(stored), first_row
 
 
 class Checkpoints:
@@ -51,35 +53,35 @@ class Checkpoints:
         """Oldest first."""
         return sorted(self._folder.glob("step-*"))
 
-    def _my_part(self, piece: Piece, table_rows: int) -> tuple[Any, int]:
-        """What this rank writes of a piece, and its first global row. Replicas share the writing."""
-        if piece.rows is None:
-            return (piece.tensor if self._world.is_main else None), 0
+    def _my_part(self, shard: TensorShard, table_rows: int) -> tuple[Any, int]:
+        """What this rank writes of a tensor, and its first global row. Replicas share the writing."""
+        if shard.rows is None:
+            return (shard.tensor if self._world.is_main else None), 0
         mine = share_of(table_rows, self._world.rank, self._world.size)
-        return piece.tensor[mine.start - piece.rows.start : mine.stop - piece.rows.start], mine.start
+        return shard.tensor[mine.start - shard.rows.start : mine.stop - shard.rows.start], mine.start
 
-    def save(self, step: int, pieces: Sequence[Piece], progress: dict[str, Any]) -> None:
+    def save(self, step: int, shards: Sequence[TensorShard], progress: dict[str, Any]) -> None:
         draft = self._world.on_main(lambda: fresh_folder(self._folder, "partial"))
         try:
-            self._write(draft, step, pieces, progress)
+            self._write(draft, step, shards, progress)
         except (UserError, OSError):  # such as a full disk, which the half-written files should not keep full
             self._world.on_main(lambda: shutil.rmtree(draft, ignore_errors=True))
             raise
 
-    def _write(self, draft: Path, step: int, pieces: Sequence[Piece], progress: dict[str, Any]) -> None:
+    def _write(self, draft: Path, step: int, shards: Sequence[TensorShard], progress: dict[str, Any]) -> None:
         world = self._world
-        ends = world.gather([piece.rows.stop if piece.rows is not None else 0 for piece in pieces])
+        ends = world.gather([shard.rows.stop if shard.rows is not None else 0 for shard in shards])
         file, first_rows = draft / f"rank-{world.rank:05d}.safetensors", {}
         with world.together():
             tensors = {}
-            for piece, table_ends in zip(pieces, zip(*ends, strict=True), strict=True):
-                part, first_row = self._my_part(piece, max(table_ends))
+            for shard, table_ends in zip(shards, zip(*ends, strict=True), strict=True):
+                part, first_row = self._my_part(shard, max(table_ends))
                 if part is None:
                     continue
                 # A finite loss can still give a gradient that is not, and that must not replace good weights.
                 if part.numel() and not all(end.isfinite() for end in part.aminmax()):
-                    raise DivergedError(f"{piece.name} is not finite after step {step}")
-                tensors[piece.name], first_rows[piece.name] = part, first_row
+                    raise DivergedError(f"{shard.name} is not finite after step {step}")
+                tensors[shard.name], first_rows[shard.name] = part, first_row
             save_tensors(file, tensors)
             sync_files([file])
             entry = describe_files([file])[file.name] | {"first_rows": first_rows}
@@ -126,17 +128,17 @@ class Checkpoints:
             raise UserError(f"{cause}, and no checkpoint is whole. Delete {self._folder} to start again")
         return None
 
-    def load(self, pieces: Sequence[Piece]) -> dict[str, Any] | None:
-        """Fill `pieces` from the newest checkpoint and return its progress, if there is one."""
+    def load(self, shards: Sequence[TensorShard]) -> dict[str, Any] | None:
+        """Fill `shards` from the newest checkpoint and return its progress, if there is one."""
         if (newest := self.newest()) is None:
             return None
         folder, manifest = newest
-        for piece, stored, first in stored_parts(folder, manifest, {piece.name: piece for piece in pieces}):
-            if piece.rows is None:
-                piece.tensor.copy_(stored)
+        for shard, stored, first in stored_parts(folder, manifest, {shard.name: shard for shard in shards}):
+            if shard.rows is None:
+                shard.tensor.copy_(stored)
                 continue
-            start, stop = max(first, piece.rows.start), min(first + len(stored), piece.rows.stop)
+            start, stop = max(first, shard.rows.start), min(first + len(stored), shard.rows.stop)
             if start < stop:
-                rows = slice(start - piece.rows.start, stop - piece.rows.start)
-                piece.tensor[rows] = stored[start - first : stop - first]
+                rows = slice(start - shard.rows.start, stop - shard.rows.start)
+                shard.tensor[rows] = stored[start - first : stop - first]
         return manifest["progress"]

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from bundlerec.training.learner import Learner, Piece
+from bundlerec.training.learner import Learner, TensorShard
 
 BEST = "best"
 
 
-def _overwrite(targets: Sequence[Piece], sources: Sequence[Piece]) -> None:
+def _overwrite(targets: Sequence[TensorShard], sources: Sequence[TensorShard]) -> None:
     for target, source in zip(targets, sources, strict=True):
         target.tensor.copy_(source.tensor)
 
@@ -18,11 +18,11 @@ class WeightCopies:
         self._learner, self._decay = learner, learner.config.averaging
         self._best = self._copy(BEST)
         self._mean = self._copy("mean") if self._decay else []
-        self.pieces = [*self._best, *self._mean]
+        self.shards = [*self._best, *self._mean]
 
-    def _copy(self, label: str) -> list[Piece]:
+    def _copy(self, label: str) -> list[TensorShard]:
         return [
-            Piece(f"{label}/{name}", t.to("cpu", copy=True), rows)
+            TensorShard(f"{label}/{name}", t.to("cpu", copy=True), rows)
             for name, t, rows in self._learner.weights()
         ]
 

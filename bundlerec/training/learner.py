@@ -5,18 +5,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import reduce
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bundlerec.data.relations import Relations
+from bundlerec.data.interactions import Interactions
 from bundlerec.data.shards import Records, select
 from bundlerec.errors import DivergedError
 from bundlerec.models import model_class
-from bundlerec.models.base import LearnedConfig, Loss, Model, Plan, Step, Store, as_tensors, merged, rows_at
-from bundlerec.models.scale import kept_whole
+from bundlerec.models.base import LearnedConfig, Loss, Model, Plan, Step
+from bundlerec.models.common.merging import Part, merged
+from bundlerec.models.common.scale import kept_whole
 from bundlerec.parallel.layout import Layout
 from bundlerec.parallel.optimizers import gradient_of
 from bundlerec.parallel.packing import Packed, once_per_node
@@ -24,10 +25,12 @@ from bundlerec.parallel.store import FileStore
 from bundlerec.parallel.tables import Rows
 from bundlerec.parallel.world import World
 from bundlerec.randomness import torch_seeded
+from bundlerec.tensors.operations import as_tensors, rows_at
+from bundlerec.tensors.tables import Store
 from bundlerec.training.allocator import release_freed_memory
 
 
-class Piece(NamedTuple):
+class TensorShard(NamedTuple):
     """The part of a named tensor that this rank holds."""
 
     name: str
@@ -55,6 +58,7 @@ def _totals(losses: Mapping[str, Loss]) -> Tensor:
 
 
 def _sums_and_counts(losses: Mapping[str, Loss]) -> Tensor:
+    """[2, terms]: each term's total, and its count."""
     totals = _totals(losses).detach().double()
     counts = [n.double() if isinstance(n, Tensor) else totals.new_full((), n) for _, n in losses.values()]
     return torch.stack([totals, torch.stack(counts)])
@@ -62,13 +66,16 @@ def _sums_and_counts(losses: Mapping[str, Loss]) -> Tensor:
 
 class Learner:
     def __init__(
-        self, config: LearnedConfig, relations: Relations, layout: Layout, seed: int, world: World
+        self, config: LearnedConfig, interactions: Interactions, layout: Layout, seed: int, world: World
     ) -> None:
         self.config, self.world, self._layout, self._seed = config, world, layout, seed
-        self.model = self._model_for(config, relations)
+        self.model = self._model_for(config, interactions)
         self._larger: Model | None = None
-        settled = config.settled(relations.user_bundle.pairs, self.model.sampled)
-        self.tables, self.engine = layout.place(self.model, settled, seed, world)
+        settled = config.settled(interactions.user_bundle.pairs, self.model.sampled)
+        self.tables = layout.place_tables(self.model.tables, settled, seed, world)
+        rate = config.dense_lr or config.lr
+        rates = {name: rate * self.model.rate_scale(name) for name, _ in self.model.named_parameters()}
+        self.engine = layout.place_dense(self.model, rates, settled.dense_weight_decay or 0, world)
 
     def plan(self, records: Records, step: Step) -> Plan:
         """The sampling for this rank's part of a batch, on the host.
@@ -82,17 +89,17 @@ class Learner:
         }
         rows, inputs = merged(plans)
         wanted = {name: None if ids is None else Rows.of(np.asarray(ids)) for name, ids in rows.items()}
-        return Plan(wanted, as_tensors(inputs, torch.device("cpu")))
+        return Plan(wanted, as_tensors(inputs))
 
     def prepare(self, records: Records, step: Step) -> Plan:
         """The plan, on the device."""
         return Packed.of(self.plan(records, step)).on(self.world.device)
 
-    def _losses(self, rows: Mapping[str, Tensor], part: Mapping[str, Any], step: Step) -> dict[str, Loss]:
+    def _losses(self, rows: Mapping[str, Tensor], part: Part, step: Step) -> dict[str, Loss]:
         narrow = self._layout.precision == "bf16"
         with torch.autocast(self.world.device.type, torch.bfloat16) if narrow else nullcontext():
-            mine = {name: rows_at(rows[name], places) for name, places in part["places"].items()}
-            return self.model.losses(mine, part["inputs"], step)
+            mine = {name: rows_at(rows[name], indices) for name, indices in part.indices.items()}
+            return self.model.losses(mine, part.inputs, step)
 
     def step(self, plan: Plan, step: Step) -> StepLosses:
         fetched = self.tables.fetch(plan.rows)
@@ -117,46 +124,52 @@ class Learner:
         self.tables.step()
         return report
 
-    def _table_pieces(self) -> Iterator[Piece]:
+    def _table_shards(self) -> Iterator[TensorShard]:
         for name in self.model.tables:
             for part, tensor in self.tables.state(name).items():
-                yield Piece(f"tables/{name}/{part}", tensor, self.tables.held_rows(name))
+                yield TensorShard(f"tables/{name}/{part}", tensor, self.tables.held_rows(name))
 
-    def weights(self) -> list[Piece]:
+    def weights(self) -> list[TensorShard]:
         """Live views. After writing to them, call `engine.adopt`."""
-        tables = [piece for piece in self._table_pieces() if piece.name.endswith("/weight")]
-        return tables + [Piece(f"dense/{n}/weight", w.detach(), None) for n, w in self.engine.weights.items()]
+        tables = [shard for shard in self._table_shards() if shard.name.endswith("/weight")]
+        return tables + [
+            TensorShard(f"dense/{n}/weight", w.detach(), None) for n, w in self.engine.weights.items()
+        ]
 
-    def pieces(self) -> list[Piece]:
+    def shards(self) -> list[TensorShard]:
         """The weights and their optimizer state. This is collective. After writing to them, call `adopt`."""
-        dense = [Piece(f"dense/{name}", tensor, None) for name, tensor in self.engine.state().items()]
-        return [*self._table_pieces(), *dense]
+        dense = [TensorShard(f"dense/{name}", tensor, None) for name, tensor in self.engine.state().items()]
+        return [*self._table_shards(), *dense]
 
-    def adopt(self, pieces: Sequence[Piece], steps: int) -> None:
-        self.engine.adopt({piece.name.removeprefix("dense/"): piece.tensor for piece in pieces})
-        for adam in filter(None, [self.tables.adam, *self.engine.adams]):
-            adam.set_steps(steps)
+    def adopt(self, shards: Sequence[TensorShard], steps: int) -> None:
+        self.engine.adopt({shard.name.removeprefix("dense/"): shard.tensor for shard in shards})
+        for adam in filter(None, [self.tables.adam, self.engine.adam]):
+            for state in adam.state.values():  # all are stepped every time, so checkpoints need not count
+                state["step"].fill_(steps)
 
-    def _model_for(self, config: LearnedConfig, relations: Relations) -> Model:
+    def _model_for(self, config: LearnedConfig, interactions: Interactions) -> Model:
         def build() -> Model:
             with torch_seeded(self._seed):
-                return model_class(config.name)(config, relations)
+                return model_class(config.name)(config, interactions)
 
         # A sampled model keeps its scales, priors and item graph on the host, and they grow with the ids.
-        return once_per_node(self.world, build, lambda model: model.sampled, relations.parts())
+        return once_per_node(self.world, build, lambda model: model.sampled, interactions.parts())
 
     @torch.no_grad()
     def export(
-        self, relations: Relations, scratch: Path, users: np.ndarray | None = None
+        self, interactions: Interactions, scratch: Path, users: np.ndarray | None = None
     ) -> tuple[dict[str, Tensor], dict[Tensor, Path]]:
-        """The model's tensors, and the files of those mapped. Only `users`, if given, will be scored.
+        """The model's tensors, and the files of those that are mapped.
 
-        `relations` may have more ids than training saw. Their rows are zero, so they are what they link to.
+        Only `users`, if given, will be scored.
+
+        `interactions` may have more ids than training saw. Their rows are zero, so they are what they link
+        to.
         """
         model = self.model
-        if relations is not model.relations:
+        if interactions is not model.relations:
             config = kept_whole(self.config, model.relations)
-            self._larger = model = self._larger or self._model_for(config, relations).to(self.world.device)
+            self._larger = model = self._larger or self._model_for(config, interactions).to(self.world.device)
             model.load_state_dict(self.model.state_dict())
         sizes = {name: table.rows for name, table in model.tables.items()}
         store: Store

@@ -14,20 +14,19 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from bundlerec.data.csr import Csr
-from bundlerec.data.dataset import Dataset
-from bundlerec.errors import Stopped
+from bundlerec.data.prepared import PreparedDataset
+from bundlerec.errors import Stopped, UserError
 from bundlerec.evaluation.evaluator import Evaluator
-from bundlerec.evaluation.mixing import MixFitter, split_validation
-from bundlerec.evaluation.task import task_of
+from bundlerec.evaluation.fitting import fitting_examples, split_validation
+from bundlerec.evaluation.task import Task, task_of
 from bundlerec.models.base import Step
-from bundlerec.models.mixture import MIX, Mixture
-from bundlerec.models.scoring import Scorer
-from bundlerec.serving.saved_model import SavedModel
+from bundlerec.models.common.exported import under
+from bundlerec.models.saved import SavedModel
+from bundlerec.ranking.scorer import RERANKER, Scorer
 from bundlerec.training.checkpoints import Checkpoints
 from bundlerec.training.config import TrainConfig
 from bundlerec.training.copies import WeightCopies
-from bundlerec.training.learner import Learner, Piece, StepLosses
+from bundlerec.training.learner import Learner, StepLosses, TensorShard
 from bundlerec.training.loading import Loader, Turn, usual_workers
 from bundlerec.training.monitoring import Curves, peak_memory
 from bundlerec.training.run_folder import CHECKPOINT_FOLDER, SCRATCH_FOLDER
@@ -44,14 +43,14 @@ class Recipe(NamedTuple):
     """What validation chose in an earlier run, for one that has none."""
 
     phases: list[str]  # of each epoch
-    mix: Tensor | None
+    reranker: dict[str, Tensor]  # its tensors, if the model has one
 
 
 class Exported(NamedTuple):
     tensors: dict[str, Tensor]
     files: Mapping[Tensor, Path]
     scorer: Scorer
-    answers: Csr  # the validation pairs that played no part in the scorer
+    task: Task  # the validation pairs that played no part in the scorer
 
 
 @dataclass
@@ -71,28 +70,38 @@ class Progress:
 
 class Loop:
     def __init__(
-        self, config: TrainConfig, learner: Learner, dataset: Dataset, folder: Path, recipe: Recipe | None
+        self,
+        config: TrainConfig,
+        learner: Learner,
+        prepared: PreparedDataset,
+        folder: Path,
+        recipe: Recipe | None,
     ) -> None:
         self._config, self._learner, self._scratch = config, learner, folder / SCRATCH_FOLDER
         self.checkpoints = Checkpoints(folder / CHECKPOINT_FOLDER, learner.world)
         self._world, self._phases = learner.world, learner.model.phases
-        self._shards = dataset.streams[learner.model.stream]
+        if learner.model.stream not in prepared.streams:
+            raise UserError(
+                f"model={config.model.name} learns from orders, and this data has none: import it (again)"
+            )
+        self._shards = prepared.streams[learner.model.stream]
         self._batch_size = learner.config.batch_size_for(self._shards.records)
         self._epoch_records = min(
             self._shards.records, self._batch_size * (config.epoch_steps or sys.maxsize)
         )
-        self._shop, self._recipe = dataset.shop, recipe
-        self._valid = task_of(dataset.shop, "valid", config.repeats, config.valid_users)
-        # Where the answers are mostly new bundles, a model that ranks those below the old ones scores zero
+        self._dataset, self._recipe = prepared.dataset, recipe
+        self._valid = task_of(prepared.dataset, "valid", config, config.valid_users)
+        # Where the held-out pairs are mostly new bundles, a model that ranks those below the old ones scores
+        # zero
         # at every epoch. How well it ranks them among themselves then still tells the epochs apart.
-        unsold, answers = dataset.shop.relations.never_bought, self._valid.answers
-        self._new_bundles = unsold if unsold[answers.indices].sum() > answers.pairs / 2 else None
+        unsold, ground_truth = prepared.dataset.interactions.never_bought, self._valid.ground_truth
+        self._new_bundles = unsold if unsold[ground_truth.indices].sum() > ground_truth.pairs / 2 else None
         self._copies = WeightCopies(learner)
 
         stored = self.checkpoints.load(state := self._state())
         self.progress = Progress(**stored or {})
         if config.warm_start and not stored:
-            warm_start(learner, dataset.shop, Path(config.warm_start).expanduser())
+            warm_start(learner, prepared.dataset, Path(config.warm_start).expanduser())
         if stored:
             learner.adopt(state, self.progress.step)
             log.info("resuming from step %d, in epoch %d", self.progress.step, self.progress.epoch + 1)
@@ -100,8 +109,8 @@ class Loop:
         self._started, self._saving_seconds = self._saved_at - self.progress.seconds, 0.0
         self._unread: list[StepLosses] = []
 
-    def _state(self) -> list[Piece]:
-        return [*self._learner.pieces(), *self._copies.pieces]
+    def _state(self) -> list[TensorShard]:
+        return [*self._learner.shards(), *self._copies.shards]
 
     def _phase(self) -> str | None:
         """That of the epoch to come, or None at the end."""
@@ -142,16 +151,19 @@ class Loop:
 
     def export(self, everyone: bool = True) -> Exported:
         """Unless it is for `everyone`, it can score only the validation users, and only as known users."""
-        (relations, answers), world = self._valid, self._world
-        users = None if everyone else np.flatnonzero(answers.lengths)
-        tensors, files = self._learner.export(self._shop.relations, self._scratch, users)
-        scorer = SavedModel(self._learner.config, tensors, self._shop, world.device).scorer(relations)
-        if self._recipe and self._recipe.mix is not None:
-            tensors[MIX] = self._recipe.mix
-        elif isinstance(scorer, Mixture):
-            fitting, answers = split_validation(answers)
-            tensors[MIX] = scorer.weights = MixFitter(scorer, fitting, world).weights(unseen=everyone)
-        return Exported(tensors, files, scorer, answers)
+        task, world = self._valid, self._world
+        users = None if everyone else np.flatnonzero(task.ground_truth.lengths)
+        tensors, files = self._learner.export(self._dataset.interactions, self._scratch, users)
+        scorer = SavedModel(self._learner.config, tensors, self._dataset, world.device).scorer(
+            task.interactions
+        )
+        if self._recipe:
+            tensors |= under(RERANKER, self._recipe.reranker)
+        elif scorer.reranker:
+            fitting, task = split_validation(task)
+            scorer.reranker.fit(fitting_examples(scorer, fitting, world), final=everyone)
+            tensors |= under(RERANKER, scorer.reranker.state())
+        return Exported(tensors, files, scorer, task)
 
     def _turns(self, phase: str) -> list[Turn]:
         """What is left of the epoch."""
@@ -198,8 +210,8 @@ class Loop:
     def _validate(self, phase: str, curves: Curves) -> None:
         progress, began = self.progress, time.monotonic()
         with self._copies.averaged():
-            *_, scorer, answers = self.export(everyone=False)
-            evaluator = Evaluator(self._valid.relations, answers, self._world)
+            *_, scorer, task = self.export(everyone=False)
+            evaluator = Evaluator(task, self._world)
             metrics = evaluator.measure(scorer)
             among_new = {} if self._new_bundles is None else evaluator.measure(scorer, self._new_bundles)
         score = sum(metrics[name] + among_new.get(name, 0) for name in self._config.monitor)

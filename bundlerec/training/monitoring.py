@@ -18,10 +18,10 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard.summary import hparams
 
-from bundlerec.data.shop import Shop
+from bundlerec.data.dataset import Dataset
 from bundlerec.errors import UserError
-from bundlerec.models.scoring import Scorer
 from bundlerec.parallel.world import World
+from bundlerec.ranking.scorer import Scorer
 
 log = logging.getLogger(__name__)
 
@@ -93,16 +93,19 @@ class Curves:
         for summary in hparams(plain, dict.fromkeys(metrics, 0.0)):
             self._write(summary=summary)
 
-    def add_items(self, scorer: Scorer, shop: Shop) -> None:
+    def add_items(self, scorer: Scorer, dataset: Dataset) -> None:
         """The vectors of the best-selling items, for the projector."""
         try:
             vectors = scorer.vectors("item")
         except UserError:  # this model has none
             return
-        relations = shop.relations
-        sales = relations.item_user.lengths + relations.bundle_user.lengths @ relations.bundle_item.to_scipy()
+        interactions = dataset.interactions
+        sales = (
+            interactions.item_user.lengths
+            + interactions.bundle_user.lengths @ interactions.bundle_item.to_scipy()
+        )
         rows = np.argsort(-sales)[:PROJECTED_ITEMS]
-        labels = "".join(" ".join(label.split()) + "\n" for label in shop.ids["item"].labels(rows))
+        labels = "".join(" ".join(label.split()) + "\n" for label in dataset.ids["item"].labels(rows))
         np.savetxt(numbers := io.BytesIO(), vectors[rows].cpu().numpy(), "%.6g", "\t")
         self._save(self._folder / "tensors.tsv", numbers.getvalue())
         self._save(self._folder / "metadata.tsv", labels.encode())

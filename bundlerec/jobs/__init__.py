@@ -1,0 +1,1 @@
+"""The verbs that join training, evaluation and reporting into a whole job."""

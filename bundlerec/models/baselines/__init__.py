@@ -1,0 +1,1 @@
+"""Models to compare with, one in each file."""

@@ -1,0 +1,1 @@
+"""BGCN: graph propagation at the item level and at the bundle level."""

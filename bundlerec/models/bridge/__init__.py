@@ -1,0 +1,1 @@
+"""BRIDGE: a Transformer that generates bundles."""

@@ -1,0 +1,1 @@
+"""Layers, losses and samplers that several models share."""

@@ -1,0 +1,1 @@
+"""The three models as heads on one set of tables."""

@@ -1,0 +1,1 @@
+"""The fast model, in which a user is the sum of their history."""

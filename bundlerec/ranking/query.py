@@ -1,0 +1,44 @@
+"""Whom a ranking is for."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+import numpy as np
+
+from bundlerec.data.csr import Csr
+from bundlerec.data.interactions import Interactions
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Query:
+    """N users to rank for.
+
+    Attributes:
+        users: [N] row numbers, with -1 for a user who is unknown.
+        bundles, items: What each is known to have. The items are those had alone.
+    """
+
+    users: np.ndarray
+    bundles: Csr
+    items: Csr
+
+    @classmethod
+    def for_users(cls, users: np.ndarray, interactions: Interactions) -> Self:
+        return cls(users, interactions.bundles_of(users), interactions.items_of(users))
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Query":
+        return Query(self.users[rows], self.bundles[rows], self.items[rows])
+
+    def all_items(self, interactions: Interactions) -> Csr:
+        """Items had alone or in a bundle."""
+        return self.remembered("items", lambda: self.items | self.bundles @ interactions.bundle_item)
+
+    def remembered(self, name: Hashable, make: Callable[[], T]) -> T:
+        """What several heads work out from one query is worked out once. They must not overwrite it."""
+        made = self.__dict__.setdefault("_made", {})
+        if name not in made:
+            made[name] = make()
+        return made[name]

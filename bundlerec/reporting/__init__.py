@@ -1,0 +1,1 @@
+"""Reading finished runs: the HTML report, `check` and `compare`."""

@@ -1,0 +1,1 @@
+"""What models and `parallel` agree on, so that neither imports the other."""
