@@ -16,13 +16,24 @@ if TYPE_CHECKING:
     from bundlerec.jobs.train import train
     from bundlerec.reporting.checking import check
     from bundlerec.reporting.comparison import compare
-    from bundlerec.serving.verbs import evaluate, explain, generate, load, recommend, similar, vectors
+    from bundlerec.serving.verbs import (
+        complete,
+        evaluate,
+        explain,
+        generate,
+        load,
+        propose,
+        recommend,
+        similar,
+        vectors,
+    )
 
 __all__ = [
     "Stopped",
     "UserError",
     "check",
     "compare",
+    "complete",
     "demo",
     "demo_export",
     "doctor",
@@ -32,6 +43,7 @@ __all__ = [
     "import_data",
     "inspect",
     "load",
+    "propose",
     "recommend",
     "refit",
     "similar",
@@ -44,6 +56,7 @@ __all__ = [
 _MODULE_OF = {
     "check": "reporting.checking",
     "compare": "reporting.comparison",
+    "complete": "serving.verbs",
     "demo": "jobs.demo",
     "demo_export": "data.generated_export",
     "doctor": "jobs.doctor",
@@ -53,6 +66,7 @@ _MODULE_OF = {
     "import_data": "importing.job",
     "inspect": "evaluation.inspection",
     "load": "serving.verbs",
+    "propose": "serving.verbs",
     "recommend": "serving.verbs",
     "refit": "jobs.refit",
     "similar": "serving.verbs",

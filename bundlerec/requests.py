@@ -13,6 +13,7 @@ from bundlerec.protocol import CUTOFFS, MAX_K, TEST_USERS, Cutoffs, cutoff_of
 from bundlerec.settings import Settings
 
 MAX_SIZE, MAX_COUNT = 256, 64
+MAX_PROPOSALS, MAX_PROPOSED_SIZE = 1000, 12
 Ids = Annotated[list[str], BeforeValidator(id_list)]
 Id = Annotated[str, BeforeValidator(lambda value: id_list([value])[0])]
 PathName = str | os.PathLike
@@ -23,6 +24,18 @@ Out = Annotated[PathName | None, Field(description="a .csv, .parquet or .jsonl f
 Users = Annotated[Ids | None, Field(description="your own ids; by default all users")]
 Count = Annotated[int, Field(gt=0, le=MAX_K, description="rows for each")]
 Repeats = Annotated[bool | None, Field(description="also offer what a user has; by default as in training")]
+Titles = Annotated[dict[Id, str], Field(description="new products, as {sku: title}, with no retraining")]
+Unavailable = Annotated[Ids, Field(description="SKUs not to offer; unknown ones are passed over")]
+OrderRanker = Literal[
+    "model",
+    "generator alone",
+    "without generator",
+    "best sellers",
+    "buy again",
+    "co-purchase",
+    "association rules",
+    "ease",
+]
 Result = TypeVar("Result")
 
 
@@ -96,8 +109,8 @@ class RecommendRequest(Request):
     allow: Ids | None = Field(None, description="only these bundles")
     deny: Ids = Field([], description="none of these bundles")
     unavailable: Ids = Field([], description="no bundle that is one of these SKUs, or holds one")
-    new_bundles: dict[Id, Ids] | None = Field(
-        None, description="more bundles, as {name: [x, y]}, with no retraining"
+    new_bundles: dict[Id, Ids] | PathName | None = Field(
+        None, description="more bundles, as {name: [x, y]} or a table such as propose writes"
     )
     repeats: Repeats = None
     ranker: Literal["model", "popularity", "overlap"] = Field(
@@ -105,6 +118,9 @@ class RecommendRequest(Request):
     )
     max_drop: float = Field(
         1.0, ge=0, le=1, description="keep the table in out if more than this share of its rows is lost"
+    )
+    titles: dict[Id, str] = Field(
+        {}, description="of new bundles whose items are not given, or of their new items"
     )
 
 
@@ -129,6 +145,42 @@ class GenerateRequest(Request):
     )
     new_only: bool = Field(False, description="only items that the user does not have, apart from include")
     history: History = "all"
+
+
+class CompleteRequest(Request):
+    items: Ids | None = Field(None, description="one cart")
+    users: Ids | None = Field(
+        None, description="its customer; with no cart, whose next order to rank, by default everyone's"
+    )
+    k: Count = 10
+    carts: Any = Field(
+        None, description="many carts: a table with the columns cart and item, and perhaps user"
+    )
+    out: Out = None
+    allow: Ids | None = Field(None, description="only these items")
+    deny: Ids = Field([], description="none of these items")
+    unavailable: Unavailable = []  # noqa: RUF012
+    titles: Titles = {}  # noqa: RUF012
+    repeats: Repeats = None
+    ranker: OrderRanker = Field("model", description="or a baseline, such as ease or 'buy again'")
+    history: History = "all"
+
+
+class ProposeRequest(Request):
+    count: int = Field(20, ge=1, le=MAX_PROPOSALS, description="bundles")
+    size: int = Field(3, ge=2, le=MAX_PROPOSED_SIZE, description="items in each")
+    users: Ids | None = Field(None, description="go by these customers' orders; by default everyone's")
+    include: Ids = Field([], description="items that every bundle must hold")
+    exclude: Ids = Field([], description="items that none may hold")
+    out: Out = None
+    unavailable: Unavailable = []  # noqa: RUF012
+    titles: Titles = {}  # noqa: RUF012
+    ranker: Literal["model", "without generator"] = Field(
+        "model", description="or 'without generator': frequent sets alone"
+    )
+    history: Literal["all", "train"] = Field(
+        "all", description="train holds out all the later orders, and not a tenth of all"
+    )
 
 
 class SimilarRequest(Request):

@@ -142,8 +142,8 @@ def flip_a_bit(file, position=-1):
     file.write_bytes(content)
 
 
-def curves(run):
-    events = EventAccumulator(str(run / "tensorboard"), size_guidance={"scalars": 0}).Reload()
+def curves(run, part=""):
+    events = EventAccumulator(str(run / "tensorboard" / part), size_guidance={"scalars": 0}).Reload()
     return {tag: [(e.step, e.value) for e in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
 
 

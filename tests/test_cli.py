@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import sys
 
@@ -91,13 +92,12 @@ def test_settings_are_listed_with_a_preset_and_overrides(cli):
     assert (values["model.normalisation"], values["model.dim"], values["seed"]) == ("mean", "7", "0")
 
 
-def test_the_demo_recommends_to_taste(cli, tmp_path, monkeypatch):
+def test_the_demo_shows_all_four_verbs(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    status, out, _ = cli("demo")
-    rows = [line.split() for line in out.splitlines() if line.endswith(" model")]
-    assert (status, len(rows)) == (0, 12)
-    assert sum(user.split("-")[0] == bundle.split("-")[0] for user, _, bundle, *_ in rows) >= 10
-    assert len(out.partition("A new bundle")[2].strip().splitlines()) == 8
+    status, out, _ = cli("demo", "epochs=2")
+    _, *tables = re.split(r"^(?:recommend|generate|complete|propose): .*", out, flags=re.MULTILINE)
+    assert status == 0 and [len(table.strip().splitlines()) - 1 for table in tables] == [12, 5, 5, 9]
+    assert tables[2].count(" camping ") == 5  # the theme of the item in the cart
     assert not list(tmp_path.iterdir())
 
 

@@ -36,7 +36,7 @@ def test_the_mix_recovers_planted_weights():
     ground_truth = sparse(np.eye(bundles)[(truth + rng.gumbel(size=truth.shape)).argmax(1)])
     relations = Interactions.build(sparse(sold), sparse(np.ones((users, 1))), sparse(np.ones((bundles, 1))))
     ensemble = Ensemble(heads, relations)
-    ensemble.reranker.fit(examples := fitting_examples(ensemble, Task(relations, ground_truth), WORLD))
+    ensemble.reranker.fit(examples := fitting_examples([ensemble], Task(relations, ground_truth), WORLD)[0])
 
     seen, unseen = ensemble.reranker.weights.numpy()
     assert seen[:, :3] == pytest.approx(np.array([[1.5, 0.5, 0]] * 2), abs=0.15)

@@ -162,8 +162,8 @@ REFUSED = {
     "cannot read .*orders.csv": as_csv() + 'o99,"unclosed,K0,1,2026-03-01\no100,b,K0,1,2026-03-01\n',
     "its columns are ''": "",
     "no customer bought a bundle": as_csv(LINES[1::2]),
-    "no sale of a bundle": as_csv(when=lambda day: "2026-01-01"),
-    "1 sales of bundles have no time": as_csv([*LINES, ["o99", "z", "K0", "1", ""]]),
+    "with no sale": as_csv(when=lambda day: "2026-01-01"),
+    "1 sales have no time": as_csv([*LINES, ["o99", "z", "K0", "1", ""]]),
 }
 
 

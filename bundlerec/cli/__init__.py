@@ -24,6 +24,8 @@ VERBS = {
     "refit": "Train a finished run again on all its data, as validation chose.",
     "recommend": "List the best bundles for some users, for all, or for a history that belongs to no user.",
     "generate": "Compose new bundles for some users, for all, or for a list of items.",
+    "complete": "List what else belongs in a cart, or in a customer's next order.",
+    "propose": "List the bundles that the shop should create, each with its evidence.",
     "similar": "List the bundles most like some bundles, or the items most like some items.",
     "explain": "Show which of a user's bundles and items add most to a bundle's score.",
     "vectors": "Write the users' or the bundles' vectors, for a vector index.",

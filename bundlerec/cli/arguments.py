@@ -1,6 +1,7 @@
 """`key=value` words. Paths and ids are taken as typed, because Hydra would read `1.10` as a number."""
 
 import difflib
+import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -57,11 +58,22 @@ def _ids(key: str, value: str) -> list[str]:
     return ids
 
 
-def _named_ids(key: str, value: str) -> dict[str, list[str]]:
+def _named_ids(key: str, value: str) -> dict[str, list[str]] | str:
+    if (
+        re.search(r"\.\w+$", value) and not value.startswith(("@", "{")) and ": " not in value
+    ):  # a table's file
+        return value
     lists = _as_yaml(_file_text(key, value) if value.startswith("@") else value)
     if not isinstance(lists, dict) or not all(map(_are_ids, lists.values())):
         raise UserError(f"cannot read {key}={value}: write {key}='{{name: [a, b], other: [c, d]}}'")
     return lists
+
+
+def _named_texts(key: str, value: str) -> dict[str, str]:
+    texts = _as_yaml(_file_text(key, value) if value.startswith("@") else value)
+    if not isinstance(texts, dict) or not _are_ids(list(texts.values())):
+        raise UserError(f"cannot read {key}={value}: write {key}='{{sku: a title, other: its title}}'")
+    return texts
 
 
 def _converted(convert: Callable[[str], Any], expected: str, key: str, value: str) -> Any:
@@ -84,6 +96,8 @@ def _reader(kind: Any) -> Callable[[str, str], Any]:
     if get_origin(kind) is list:
         is_text = get_args(kind)[0] is str
         return _ids if is_text else lambda key, value: [WHOLE(key, part) for part in _ids(key, value)]
+    if get_origin(kind) is dict and get_args(kind)[1] is str:
+        return _named_texts
     readers: dict[Any, Any] = {int: WHOLE, float: NUMBER, bool: SWITCH, dict: _named_ids}
     return readers.get(get_origin(kind) or kind, TEXT)
 

@@ -21,10 +21,14 @@ def run(arguments: Arguments) -> None:
         say(f"{paths['export']} holds orders.csv, catalogue.csv and products.csv. All of it is generated.")
         return
     result = bundlerec.demo(*overrides, **paths)
-    say("A generated shop. Each id starts with the taste planted in it, which the model cannot see.\n")
+    say("A generated shop. Most customers keep to one theme, such as camping or coffee.\n")
     print_metrics(result.metrics)
-    say()
-    print_arrow(result.recommendations)
-    if result.composed is not None:
-        say("\nA new bundle, of items that the user does not have:\n")
-        print_arrow(result.composed)
+    for heading, table in {
+        "recommend: kits for three customers": result.recommendations,
+        "generate: a new bundle, of items that the first of them does not have": result.composed,
+        "complete: what goes with the item 0001 in a cart": result.completed,
+        "propose: bundles that the shop might create": result.proposed,
+    }.items():
+        if table is not None:
+            say(f"\n{heading}\n")
+            print_arrow(table)

@@ -16,7 +16,7 @@ def run(arguments: Arguments) -> None:
     settings = arguments.request(*REQUESTS)
     results = bundlerec.evaluate(**settings)
     print_metrics(results)
-    if results["objection"]:
+    if results["objection"] or not results["support"]:
         return
     shown = shown_metrics(results["test"])
     for title, columns in {"slices": ["users", *shown], "heads": list(shown)}.items():

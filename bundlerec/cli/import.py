@@ -18,13 +18,13 @@ example:
 import bundlerec
 from bundlerec.cli.arguments import TEXT, Arguments, require
 from bundlerec.cli.printing import print_data, print_splits
-from bundlerec.importing.request import COLUMN_SETTINGS, FORMS, ImportRequest
+from bundlerec.importing.request import COLUMN_SETTINGS, IMPORTED, ImportRequest
 
 REQUESTS = [ImportRequest]
 
 
 def run(arguments: Arguments) -> None:
-    settings = arguments.request(*REQUESTS, **dict.fromkeys([*FORMS, *COLUMN_SETTINGS, "out"], TEXT))
+    settings = arguments.request(*REQUESTS, **dict.fromkeys([*IMPORTED, *COLUMN_SETTINGS, "out"], TEXT))
     require(settings, "out")
     found = bundlerec.import_data(**settings)
     print_data(found)

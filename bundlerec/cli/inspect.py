@@ -17,6 +17,6 @@ def run(arguments: Arguments) -> None:
     found = bundlerec.inspect(**settings)
     print_data(found)
     print_splits(found)
-    if not found["objection"]:
+    if found["support"] and not found["objection"]:
         say(f"\n{describe_leak(found['leak'])}\n")
         print_rankers(found["baselines"])

@@ -60,7 +60,8 @@ def describe_leak(leak: dict[str, Any]) -> str:
 
 def print_data(found: dict[str, Any]) -> None:
     split = found["split"]
-    say(f"{found['users']:,} users, {found['bundles']:,} bundles, {found['items']:,} items")
+    orders = f", {found['orders']:,} orders" if found["orders"] else ""
+    say(f"{found['users']:,} users, {found['bundles']:,} bundles, {found['items']:,} items{orders}")
     cuts = f": validation from {split['valid_from']}, test from {split['test_from']} (UTC)"
     say(f"The split is {'by time' + cuts if split['by'] == 'time' else split['by']}.\n")
     if split["rows"]:
@@ -81,6 +82,8 @@ def _part(count: int, whole: int) -> str:
 
 
 def print_splits(results: dict[str, Any]) -> None:
+    if not results["support"]:  # a shop with no bundles
+        return
     rows = []
     for split, statistics in results["support"].items():
         users, returning, bundles, seen, repeats = statistics.values()
@@ -94,7 +97,29 @@ def print_splits(results: dict[str, Any]) -> None:
         say(f"\nNO FIGURES: {results['objection']}")
 
 
+def print_orders(orders: dict[str, Any]) -> None:
+    for kind, found in orders.items():
+        columns = [
+            (split, metric) for split in found["orders"] for metric in ("recall@10", "ndcg@10", "recall@20")
+        ]
+        rows = [
+            [name, *(of[split][metric] for split, metric in columns)] for name, of in found["rankers"].items()
+        ]
+        say(f"\n{kind}: {found['orders']['valid']:,} validation and {found['orders']['test']:,} test orders")
+        print_table(["ranker", *map(" ".join, columns)], rows)
+        if (best := found["best_on_validation"]) != "model":
+            say(f"The baseline {best} beats the model on validation. Serve it: complete ranker='{best}'")
+
+
 def print_metrics(results: dict[str, Any]) -> None:
+    if results["support"]:
+        _print_bundle_metrics(results)
+    elif results["objection"]:
+        say(f"NO FIGURES: {results['objection']}")
+    print_orders(results.get("orders", {}))
+
+
+def _print_bundle_metrics(results: dict[str, Any]) -> None:
     if results["objection"]:
         print_splits(results)
         return

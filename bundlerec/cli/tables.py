@@ -4,9 +4,11 @@ import bundlerec
 from bundlerec.cli.arguments import Arguments, require
 from bundlerec.cli.printing import print_arrow
 from bundlerec.requests import (
+    CompleteRequest,
     ExplainRequest,
     GenerateRequest,
     LoadRequest,
+    ProposeRequest,
     RecommendRequest,
     SimilarRequest,
     VectorsRequest,
@@ -16,6 +18,8 @@ from bundlerec.requests import (
 TABLE_VERBS = {
     "recommend": (RecommendRequest, "run=runs/a users=[0,1] k=10 deny=@file.txt"),
     "generate": (GenerateRequest, "run=runs/c users=[0,1] size=5 count=2 new_only=true"),
+    "complete": (CompleteRequest, "run=runs/shop items=[22423,22699] users=[12347] k=10"),
+    "propose": (ProposeRequest, "run=runs/shop count=50 size=3 out=kits.csv"),
     "similar": (SimilarRequest, "run=runs/a bundles=[0,1] k=5"),
     "explain": (ExplainRequest, "run=runs/a user=0 k=5"),
     "vectors": (VectorsRequest, "run=runs/b kind=bundles out=bundles.parquet"),

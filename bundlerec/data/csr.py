@@ -151,7 +151,7 @@ class Csr:
     def transposed(self) -> "Csr":
         return Csr.from_scipy(self.to_scipy(bool).T)
 
-    def _search(self, rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    def count_up_to(self, rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """Binary search in many rows at once: how many of a row's entries are at most its target."""
         start, lengths = self.indptr[rows], self.lengths_of(rows)
         count = np.zeros(np.broadcast_shapes(rows.shape, targets.shape), np.int64)
@@ -167,7 +167,7 @@ class Csr:
             table = np.zeros((len(self) + 1, self.columns + 1), bool)  # the last are for -1
             table[self.row_ids(), self.indices] = True
             return table[rows, np.minimum(columns, self.columns)]
-        count = self._search(rows, columns)
+        count = self.count_up_to(rows, columns)
         if not self.pairs:
             return count > 0
         return (count > 0) & (self.indices[self.indptr[rows] + count - 1] == columns)

@@ -48,6 +48,7 @@ class Split(Settings):
     shared_skus: bool = False  # whether an item and a bundle with one id are one product
     last_sale: str | None = None
     known: list[int] | None = None  # how many of the first users, bundles and items occur in training
+    text_encoder: str | None = None  # that gave the items their vectors
     orders: list[int] | None = None  # how many orders there are by the end of each side
     rows: dict[str, int] = {}  # noqa: RUF012  # what became of the rows imported
 
@@ -89,6 +90,11 @@ class Dataset:
             _made={},
         )
 
+    def orders_of(self, split: str) -> range:
+        """The numbers of the orders that are held out for validation, or for the test."""
+        side = 1 + HELD_OUT.index(split)
+        return range(*self.split.orders[side - 1 : side + 1]) if self.split.orders else range(0)
+
     def _events_by(self, period: int) -> Any:
         return self.events and self.events.first(self.split.orders[period])  # type: ignore[index]
 
@@ -121,7 +127,12 @@ class Dataset:
             Interactions.build(now.bundles_of(everyone), now.items_of(everyone), now.bundle_item),
             {split: Csr.empty(now.users, now.bundles) for split in HELD_OUT},
             self.ids,
-            Split(by="none", **self.split.model_dump(include={"rows", "shared_skus", "last_sale", "orders"})),
+            Split(
+                by="none",
+                **self.split.model_dump(
+                    include={"rows", "shared_skus", "last_sale", "orders", "text_encoder"}
+                ),
+            ),
             recent_sales={} if now.recent_sales is None else {"now": now.recent_sales},
             latest_contents=self.latest_contents,
             marked_withdrawn=self.marked_withdrawn,
@@ -135,6 +146,7 @@ class Dataset:
         named |= {} if self.latest_contents is None else {"latest_contents": self.latest_contents}
         parts = {} if self.marked_withdrawn is None else {"withdrawn": self.marked_withdrawn}
         parts |= {f"features.{kind}": stored.numbers for kind, stored in sorted(self.features.items())}
+        parts |= {f"vectors.{kind}": f.vectors for kind, f in self.features.items() if f.vectors is not None}
         for name, column in vars(self.events).items() if self.events else ():
             (named if isinstance(column, Csr) else parts)[f"events.{name}"] = column
         parts |= {
@@ -152,7 +164,7 @@ class Dataset:
             _, offsets, text = self.ids[kind].ids.buffers()
             ends = np.frombuffer(offsets, np.int64, len(self.ids[kind]) + 1)
             digest.update(ends.data)
-            digest.update(text[: ends[-1]])
+            digest.update(text[: ends[-1]] if ends[-1] else b"")
         for _, stored in sorted(self.features.items()):
             digest.update(repr(stored.text.to_pydict()).encode())
         return digest.hexdigest()
@@ -201,7 +213,9 @@ class Dataset:
             events() if "events.users" in arrays else None,
             {
                 kind: StoredFeatures(
-                    feather.read_table(folder / f"{kind}-features.arrow", memory_map=True), numbers
+                    feather.read_table(folder / f"{kind}-features.arrow", memory_map=True),
+                    numbers,
+                    arrays.get(f"vectors.{kind}"),
                 )
                 for kind in KINDS
                 if (numbers := arrays.get(f"features.{kind}")) is not None

@@ -1,5 +1,6 @@
 """What is known of each item or bundle besides its sales."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,27 @@ class Features(NamedTuple):
     categories: pa.Array
     prices: np.ndarray
     costs: np.ndarray
+    vectors: np.ndarray | None = None  # [products, V], from a text encoder or the shop
+
+    @classmethod
+    def titled(cls, titles: Sequence[str | None]) -> "Features":
+        """Of products with no more than a title."""
+        unknown = np.full(len(titles), np.nan, np.float32)
+        return cls(pa.array(titles, pa.string()), pa.nulls(len(titles), pa.string()), unknown, unknown)
+
+    def extended(self, more: "Features") -> "Features":
+        titles, categories = (pa.concat_arrays([self[n], more[n].cast(self[n].type)]) for n in (0, 1))  # type: ignore[union-attr]
+        vectors = self.vectors
+        if vectors is not None:
+            blank = np.zeros((len(more.titles), vectors.shape[1]), np.float32)
+            vectors = np.concatenate([vectors, blank if more.vectors is None else more.vectors])
+        return Features(
+            titles,
+            categories,
+            np.append(self.prices, more.prices),
+            np.append(self.costs, more.costs),
+            vectors,
+        )
 
 
 class StoredFeatures(NamedTuple):
@@ -27,6 +49,15 @@ class StoredFeatures(NamedTuple):
 
     text: pa.Table
     numbers: np.ndarray
+    vectors: np.ndarray | None = None
+
+    @classmethod
+    def unknown(cls, count: int) -> "StoredFeatures":
+        blank = pa.nulls(count, pa.string())
+        return cls(
+            pa.table({"title": blank, "category": blank, "period": np.zeros(count, np.int8)}),
+            np.full((3, 2, count), np.nan, np.float32),
+        )
 
     def as_of(self, period: int, count: int | None = None) -> Features:
         """By the end of that period.
@@ -38,4 +69,8 @@ class StoredFeatures(NamedTuple):
         titles, categories = (
             pc.if_else(early, text[name], None).combine_chunks() for name in ("title", "category")
         )
-        return Features(titles, categories, *self.numbers[period, :, :count])
+        prices, costs = self.numbers[period, :, :count]
+        vectors = self.vectors
+        if vectors is not None and count is not None:
+            vectors = vectors[:count] * early.to_numpy()[:, None]
+        return Features(titles, categories, prices, costs, vectors)

@@ -112,6 +112,23 @@ class Interactions:
             contents.transposed(),
         )
 
+    def features_of_items(self) -> Features:
+        return self.features.get("item") or Features.titled([None] * self.items)
+
+    def with_items(self, features: Features) -> "Interactions":
+        """With more items after the last, which nobody has bought."""
+        more, count = (0, len(features.titles)), self.items + len(features.titles)
+        return replace(
+            self,
+            user_item=replace(self.user_item, columns=count),
+            bundle_item=replace(self.bundle_item, columns=count),
+            item_user=replace(self.item_user, indptr=np.pad(self.item_user.indptr, more, "edge")),
+            item_bundle=replace(self.item_bundle, indptr=np.pad(self.item_bundle.indptr, more, "edge")),
+            since=tuple((bundles, replace(items, columns=count)) for bundles, items in self.since),
+            features={**self.features, "item": self.features_of_items().extended(features)},
+            _made={},
+        )
+
     def with_bundles(self, contents: Csr) -> "Interactions":
         """With more bundles after the last, which nobody has bought."""
         bundle_item, recent = Csr.stack([self.bundle_item, contents]), self.recent_sales

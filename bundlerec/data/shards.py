@@ -78,7 +78,7 @@ def write_shards(
                 rows, offset = order[start : start + block_records], writer.tarstream.offset
                 writer.write({"__key__": f"{start:012d}", **_members(select(records, rows))})
                 index.append((shard, offset, writer.tarstream.offset - offset, len(rows)))
-    np.save(folder / f"{name}-index.npy", np.array(index, np.int64))
+    np.save(folder / f"{name}-index.npy", np.array(index, np.int64).reshape(-1, 4))
     sums = [
         zlib.crc32(_bytes_at(_shard_file(folder, name, shard), at, length)) for shard, at, length, _ in index
     ]

@@ -49,12 +49,11 @@ class Vocabulary:
             titles = {} if self.titles is None else {"title": self.titles}
             pq.write_table(pa.table({"id": self.ids} | titles), stream)
 
-    def extended(self, ids: Sequence[str]) -> "Vocabulary":
+    def extended(self, ids: Sequence[str], titles: Sequence[str | None] = ()) -> "Vocabulary":
         more = pa.array(ids, pa.large_string())
-        titles = (
-            None if self.titles is None else pa.concat_arrays([self.titles, pa.nulls(len(ids), more.type)])
-        )
-        return Vocabulary(pa.concat_arrays([self.ids, more]), titles)
+        known = pa.nulls(len(self), more.type) if self.titles is None else self.titles
+        added = pa.array(titles or [None] * len(ids), more.type)
+        return Vocabulary(pa.concat_arrays([self.ids, more]), pa.concat_arrays([known, added]))
 
     def rows_in(self, other: "Vocabulary") -> np.ndarray:
         """Each id's row in the other vocabulary, or -1."""

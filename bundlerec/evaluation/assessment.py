@@ -8,10 +8,13 @@ import numpy as np
 from bundlerec.data.dataset import HELD_OUT, Dataset
 from bundlerec.data.interactions import Interactions
 from bundlerec.data.leak import measure_leak
+from bundlerec.evaluation.carts import cart_protocol
 from bundlerec.evaluation.evaluator import Evaluator
+from bundlerec.evaluation.order_assessment import assess_orders
 from bundlerec.evaluation.slices import by_slice
 from bundlerec.evaluation.task import split_statistics, task_of, why_not_evaluable
 from bundlerec.models import HEURISTICS
+from bundlerec.models.saved import SavedModel
 from bundlerec.parallel.world import World
 from bundlerec.protocol import EvaluationConfig
 from bundlerec.ranking.scorer import Scorer
@@ -26,6 +29,8 @@ def assess(
 
     Where the data cannot judge a model, it has only the reason, "objection".
     """
+    if not dataset.interactions.bundles:
+        return {"support": {}, "objection": None, "leak": {"leaks": False}}
     statistics = split_statistics(dataset, protocol.repeats)
     reason = why_not_evaluable(dataset, statistics, protocol.min_valid_users)
     results = {"support": statistics, "objection": reason, "leak": measure_leak(dataset)}
@@ -53,3 +58,21 @@ def assess(
         contenders, key=lambda name: sum(contenders[name]["valid"][metric] for metric in protocol.monitor)
     )
     return contenders["model"] | results | {"best_on_validation": best}
+
+
+def assess_saved(
+    model: SavedModel, world: World, protocol: EvaluationConfig, item_repeats: bool | None = None
+) -> dict[str, Any]:
+    """As `assess`, with "orders" if it has learned from them. With no bundles, the carts' metrics lead."""
+    dataset, results = model.dataset, assess(model.scorer, model.dataset, world, protocol)
+    if model.orders:
+        item_repeats = model.orders.repeats if item_repeats is None else item_repeats
+        on_items = cart_protocol(protocol, model.orders).model_copy(update={"repeats": item_repeats})
+        results["orders"] = assess_orders(
+            lambda split: model.order_scorers(dataset.at(split), item_repeats), dataset, on_items, world
+        )
+    if dataset.interactions.bundles:
+        return results
+    if not (first := next(iter(results["orders"].values()), None)):
+        return results | {"objection": "too few held-out orders have several items, or a returning customer"}
+    return results | first["rankers"]["model"] | {"best_on_validation": first["best_on_validation"]}

@@ -8,7 +8,6 @@ import torch
 from bundlerec.evaluation.metrics import metric_names, metrics_by_user
 from bundlerec.evaluation.task import Task
 from bundlerec.parallel.world import World
-from bundlerec.ranking.catalogue import Catalogue
 from bundlerec.ranking.pipeline import Pipeline
 from bundlerec.ranking.query import Query
 from bundlerec.ranking.scorer import Scorer
@@ -32,24 +31,25 @@ class Evaluator:
         self._task, self._world, self.names = task, world, metric_names(task.cutoffs)
         everyone, self._catalogue = (
             np.flatnonzero(task.ground_truth.lengths),
-            Catalogue.of_bundles(task.interactions),
+            task.catalogue(),
         )
         self._users, self._user_count = world.share(everyone), len(everyone)
 
     def mean(self, sums: np.ndarray, users: int | None = None) -> dict[str, float]:
         """From this rank's sums. Collective."""
-        means = self._world.sum(torch.from_numpy(sums)) / (users or self._user_count)
+        means = self._world.sum(torch.from_numpy(sums)) / (users or self._user_count or 1)
         return dict(zip(self.names, means.tolist(), strict=True))
 
-    def queries(self) -> Iterator[Query]:
-        """This rank's users, a chunk at a time."""
-        interactions = self._task.interactions
-        return (Query.for_users(users, interactions) for users in chunks(self._users, interactions.bundles))
+    def queries(self) -> Iterator[tuple[np.ndarray, Query]]:
+        """This rank's rows of the ground truth, a chunk at a time, and the query about them."""
+        return (
+            (rows, self._task.query(rows)) for rows in chunks(self._users, self._task.ground_truth.columns)
+        )
 
     def rankings(self, scorer: Scorer) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each chunk's users, with their best bundles."""
         pipeline = Pipeline(scorer, self._catalogue)
-        return ((query.users, pipeline.rank(query, max(self._task.cutoffs)).ids) for query in self.queries())
+        return ((rows, pipeline.rank(query, max(self._task.cutoffs)).ids) for rows, query in self.queries())
 
     def measure(self, scorer: Scorer, allowed: np.ndarray | None = None) -> dict[str, float]:
         return self.measure_each([scorer], allowed)[0]
@@ -61,14 +61,14 @@ class Evaluator:
         pipelines, depth = [Pipeline(scorer, self._catalogue) for scorer in scorers], max(self._task.cutoffs)
         sums = np.zeros((len(scorers), len(self.names)))
         with self._world.together():
-            for query in self.queries():
+            for rows, query in self.queries():
                 for total, pipeline in zip(sums, pipelines, strict=True):
-                    total += judge(self._task, query.users, pipeline.rank(query, depth, allowed).ids).sum(0)
+                    total += judge(self._task, rows, pipeline.rank(query, depth, allowed).ids).sum(0)
         return [self.mean(row) for row in sums]
 
     def chance(self) -> dict[str, float]:
         """The exact expectation of a random order."""
-        interactions, pairs, cutoffs = self._task
+        interactions, pairs, cutoffs, _ = self._task
         masked, wanted = interactions.masked(interactions.bundles_of(self._users)), pairs[self._users]
         known = np.ones(masked.columns, bool) if interactions.offered is None else interactions.offered
         reachable = np.bincount(wanted.row_ids(), known[wanted.indices] & ~wanted.within(masked), len(wanted))

@@ -1,5 +1,6 @@
 """Fitting a re-ranker, on validation users other than those that stop the run."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,11 +25,15 @@ def split_validation(task: Task) -> tuple[Task, Task]:
 
 
 @torch.no_grad()
-def fitting_examples(scorer: Scorer, task: Task, world: World) -> list[Any]:
-    """What the scorer's re-ranker is fitted on. The ranks share the users, and all get every example."""
-    assert scorer.reranker
+def fitting_examples(scorers: Sequence[Scorer], task: Task, world: World) -> list[list[Any]]:
+    """What each scorer's re-ranker is fitted on. The ranks share the queries, and all get every example."""
     mine = [
-        scorer.reranker.examples(query, scorer, task.ground_truth[query.users])
-        for query in Evaluator(task, world).queries()
+        [
+            scorer.reranker.examples(query, scorer, task.ground_truth[rows])
+            for scorer in scorers
+            if scorer.reranker
+        ]
+        for rows, query in Evaluator(task, world).queries()
     ]
-    return [examples for theirs in world.gather(mine) for examples in theirs]
+    chunks = [chunk for theirs in world.gather(mine) for chunk in theirs]
+    return [[chunk[n] for chunk in chunks] for n in range(len(scorers))]

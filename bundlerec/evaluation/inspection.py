@@ -19,7 +19,10 @@ def summary(dataset: Dataset) -> dict[str, Any]:
     named |= {"user_item": interactions.user_item, "bundle_item": interactions.bundle_item}
     return {
         **{f"{kind}s": len(ids) for kind, ids in dataset.ids.items()},
-        "split": dataset.split.model_dump(exclude={"known", "catalogue", "shared_skus", "orders"}),
+        "orders": len(dataset.events or ()),
+        "split": dataset.split.model_dump(
+            exclude={"known", "catalogue", "shared_skus", "orders", "text_encoder"}
+        ),
         "relations": {
             name: {
                 "pairs": pairs.pairs,
@@ -27,6 +30,7 @@ def summary(dataset: Dataset) -> dict[str, Any]:
                 "density": pairs.pairs / len(pairs) / pairs.columns,
             }
             for name, pairs in named.items()
+            if len(pairs) and pairs.columns
         },
     }
 

@@ -30,7 +30,7 @@ NEVER_BOUGHT, AMONG_NEVER_BOUGHT = "bundles never bought", "bundles never bought
 
 def _slices(task: Task, split_by: str) -> dict[str, Csr]:
     """Each is a subset of the held-out pairs. Kinds are told from what came before them."""
-    interactions, ground_truth, _ = task
+    interactions, ground_truth, *_ = task
     activity = interactions.user_bundle.lengths[ground_truth.row_ids()]
     sales, least_popular = (
         interactions.bundle_user.lengths[ground_truth.indices],
@@ -74,7 +74,7 @@ def by_slice(scorer: Scorer, task: Task, world: World, split_by: str) -> dict[st
 
 def by_head(make: Callable[[Interactions], Scorer], valid: Task, test: Task, world: World) -> dict[str, Any]:
     """Each head alone, and the mix fitted again without it. All were trained together."""
-    examples = fitting_examples(make(valid.interactions), split_validation(valid)[0], world)
+    (examples,) = fitting_examples([make(valid.interactions)], split_validation(valid)[0], world)
     heads = {name: _Remembering(head) for name, head in make(test.interactions).heads.items()}
     scorers: dict[str, Scorer] = {f"{name} alone": head for name, head in heads.items()}
     for number, name in enumerate(heads if len(heads) > 1 else ()):

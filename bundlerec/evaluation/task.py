@@ -8,8 +8,19 @@ import numpy as np
 from bundlerec.data.csr import Csr
 from bundlerec.data.dataset import HELD_OUT, Dataset
 from bundlerec.data.interactions import Interactions
+from bundlerec.models.orders.item_scorer import item_catalogue
 from bundlerec.protocol import CUTOFFS, MIN_RETURNING_USERS, EvaluationConfig
 from bundlerec.randomness import generator
+from bundlerec.ranking.catalogue import Catalogue
+from bundlerec.ranking.query import Query
+
+
+class Carts(NamedTuple):
+    """For each held-out order: its customer or -1, and the items in view."""
+
+    users: np.ndarray
+    shown: Csr
+    repeats: bool  # whether items that the customer has had may be offered
 
 
 class Task(NamedTuple):
@@ -18,6 +29,17 @@ class Task(NamedTuple):
     interactions: Interactions
     ground_truth: Csr
     cutoffs: Sequence[int] = CUTOFFS
+    carts: Carts | None = None  # if the ground truth is of items, and its rows are orders
+
+    def query(self, rows: np.ndarray) -> Query:
+        if self.carts is None:
+            return Query.for_users(rows, self.interactions)
+        return Query.for_users(self.carts.users[rows], self.interactions, self.carts.shown[rows])
+
+    def catalogue(self) -> Catalogue:
+        if self.carts is None:
+            return Catalogue.of_bundles(self.interactions)
+        return item_catalogue(self.interactions, self.carts.repeats)
 
     def returning(self) -> np.ndarray:
         """For each user, whether they have any history by then."""

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from bundlerec.data.order_log import DAY
 from bundlerec.errors import UserError
 from bundlerec.importing.database import Database
-from bundlerec.importing.times import DAY, from_text
+from bundlerec.importing.times import from_text
 
 # The shop's life is taken to hold the days between these shares of its visits, a visit being a customer's
 # day.

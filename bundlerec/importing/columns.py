@@ -41,7 +41,7 @@ class Columns:
         self._take_named()
         if self.table == "bundle_item":
             self._find_catalogue()
-        for role in FORMS[self.table].roles:
+        for role in sorted(FORMS[self.table].roles, key=lambda role: role != "user"):
             if role == "time":
                 self._find_time()
             else:
@@ -104,7 +104,9 @@ class Columns:
                 self._find("title", lambda name: None if name.words == ("name",) else names.title(name))
             numbered = [p for p in self.free() if mostly(re.compile(r"\S*\d\S*").fullmatch, self.cells(p))]
             self._find("order", called("name"), numbered)
-        if self.table not in SALES_TABLES:
+        if self.table == "carts":
+            self._find("order", called("cart"))
+        elif self.table not in SALES_TABLES:
             self._find("item" if self.table == "items" else "bundle", called("id"))
             self._find("title", called("intent"))
 
@@ -146,7 +148,9 @@ class Columns:
                         f"the {other}. "
                         f"Name a column for one table alone, as in {self.table}.{role}_column="
                     )
-        for role in FORMS[self.table].required:
+        # With neither, nothing would group its lines.
+        needs_user = self.table == "orders" and "order" not in self.indices
+        for role in ["user"] * needs_user + [*FORMS[self.table].required]:
             if role not in self.indices:
                 seen = ", ".join(repr(name[:40]) for name in self.header[:20])
                 raise UserError(

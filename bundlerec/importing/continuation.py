@@ -12,7 +12,7 @@ def fill_down(database: Database, table: str, roles: Collection[str], part: int)
     """A row that has a product and none of those fields takes them from the row that opened its group."""
     if table == "bundle_item":
         fields, product = ["bundle"], "item"
-    elif "user" in roles and ("order" in roles or "time" in roles):
+    elif "order" in roles or ("user" in roles and "time" in roles):
         fields = [role for role in ("order", "time", "user") if role in roles]
         product = "bundle" if table == "user_bundle" else "item"
     else:

@@ -56,6 +56,7 @@ class Database:
         self.roles: dict[str, dict[str, str]] = {}  # for each table read, the name of each role's column
         self.parts: dict[str, int] = {}  # how many files or sheets it came from
         self.statuses: dict[str, dict[str, Status]] = defaultdict(dict)  # by the column that holds each
+        self.plain_orders = False  # whether the shop has no bundles
         self.counts: dict[str, int] = {}  # what became of the rows
         self.run("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
 

@@ -8,21 +8,24 @@ import scipy.sparse as sp
 from bundlerec.data.csr import Csr
 from bundlerec.data.events import NO_TIME, Events
 from bundlerec.importing.database import Database
+from bundlerec.importing.splitting import ORDER_NUMBER
 
 # A line with no order is grouped with its customer's others of that time.
 ORDER_LINES = """
     CREATE TABLE order_lines AS
     SELECT hash(customer, basket, if(basket IS NULL, sold_at, NULL), side) AS key, coalesce(u.row, -1)
         AS buyer, side,
-        sold_at, is_bundle, coalesce(b.row, i.row) AS product, quantity::FLOAT AS quantity
+        sold_at, if(sold_at IS NULL, {number}, NULL) AS sequence, is_bundle, coalesce(b.row, i.row)
+            AS product, quantity::FLOAT AS quantity
     FROM (SELECT customer, sku, is_bundle, basket, sold_at, quantity, side FROM sided UNION ALL BY NAME
         FROM sided_guests)
     LEFT JOIN user_ids u ON customer = u.id
     LEFT JOIN bundle_ids b ON if(is_bundle, sku, NULL) = b.id LEFT JOIN item_ids i
         ON if(is_bundle, NULL, sku) = i.id;
     CREATE TABLE numbered_orders AS
-    SELECT *, (row_number() OVER (ORDER BY side, sold_at, buyer, key) - 1)::INT AS number
-    FROM (SELECT key, min(buyer) AS buyer, min(side) AS side, max(sold_at) AS sold_at FROM order_lines
+    SELECT *, (row_number() OVER (ORDER BY side, sold_at, own, buyer, key) - 1)::INT AS number
+    FROM (SELECT key, min(buyer) AS buyer, min(side) AS side, max(sold_at) AS sold_at,
+        min(sequence) AS own FROM order_lines
         GROUP BY key)
 """
 
@@ -43,7 +46,7 @@ def side_guests(database: Database, side: str) -> None:
 
 def events_of(database: Database, counts: Mapping[str, int]) -> tuple[Events, list[int]]:
     """Also how many orders there are by the end of each side. `counts` are those of items and bundles."""
-    database.run(ORDER_LINES)
+    database.run(ORDER_LINES.format(number=ORDER_NUMBER))
     columns = f"buyer, coalesce(sold_at, ({NO_TIME})::BIGINT) AS sold_at, side"
     orders = database.run(f"SELECT {columns} FROM numbered_orders ORDER BY number").fetchnumpy()
     lines, quantities = [], []

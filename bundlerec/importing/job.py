@@ -1,5 +1,6 @@
 """The `import` verb."""
 
+import logging
 import os
 from contextlib import closing
 from dataclasses import replace
@@ -9,6 +10,8 @@ from typing import Any
 import duckdb
 
 from bundlerec.data.dataset import Dataset, Split, write_dataset
+from bundlerec.data.encoders import encoded, own_vectors
+from bundlerec.data.features import StoredFeatures
 from bundlerec.data.opening import cache_folder
 from bundlerec.data.prepared import PreparedDataset
 from bundlerec.data.remote import Remote, is_address
@@ -21,9 +24,17 @@ from bundlerec.importing.ids import clean_ids
 from bundlerec.importing.numbering import numbered_dataset
 from bundlerec.importing.purchases import gather_purchases
 from bundlerec.importing.reading import Reader
-from bundlerec.importing.request import COLUMN_SETTINGS, FORMS, NO_COLUMN, ImportRequest
-from bundlerec.importing.splitting import choose_cuts, split_at_random, split_by_time
+from bundlerec.importing.request import COLUMN_SETTINGS, IMPORTED, NO_COLUMN, ImportRequest
+from bundlerec.importing.splitting import (
+    SALES,
+    choose_cuts,
+    split_at_random,
+    split_by_time,
+    split_undated_orders,
+)
 from bundlerec.storage import MANIFEST, scratch_beside
+
+log = logging.getLogger(__name__)
 
 
 def _check_sources(tables: dict[str, Any]) -> None:
@@ -36,14 +47,16 @@ def _check_sources(tables: dict[str, Any]) -> None:
 def _split(database: Database, request: ImportRequest) -> tuple[Split, str]:
     """Also SQL for the side of a guest's line."""
     cuts = {name: getattr(request, name) for name in ("valid_from", "test_from")}
-    dated = database.one("SELECT count(sold_at) FROM purchases WHERE is_bundle") > 0
+    dated = database.one(f"SELECT count(sold_at) {SALES}") > 0
     by_time = request.split == "time" or (request.split == "auto" and dated)
     if (by_time or any(cuts.values())) and not (by_time and dated):
         raise UserError(
             "valid_from=, test_from= and split=time need a split by time, and sales with a time column"
         )
     if not by_time:
-        return Split(by="random"), split_at_random(database, request.seed)
+        return Split(by="random"), (split_undated_orders if database.plain_orders else split_at_random)(
+            database, request.seed
+        )
     valid_from, test_from = choose_cuts(
         database, *(text and times.from_text(n, text) for n, text in cuts.items())
     )
@@ -60,14 +73,39 @@ def _read_dataset(database: Database, tables: dict[str, Any], request: ImportReq
     for setting, name in request.columns.items():
         if setting not in reader.used and name.casefold() != NO_COLUMN:
             raise UserError(f"{setting}={name}: no table that takes this setting has a column of that name")
-    if "bundle_item" not in tables and "parent" not in database.roles["orders"]:
-        raise UserError("orders= needs a catalogue (bundle_item=) or a parent-SKU column (parent_column=)")
+    database.plain_orders = "bundle_item" not in tables and not database.one(
+        "SELECT count(parent_) FROM orders"
+    )
+    if "orders" in tables and "user" not in database.roles["orders"]:
+        if not database.plain_orders:
+            raise UserError(
+                "orders= has no user column, which ranking bundles needs: name it with user_column="
+            )
+        log.warning(
+            "orders= has no user column, so every order is a guest's. If it has, name it with user_column="
+        )
     clean_ids(database, request.trim)
     catalogue.tidy_catalogue(database)
     gather_purchases(database, request)
     split, side = _split(database, request)
     catalogue.check_sold_bundles(database)
-    return numbered_dataset(database, split, side)
+    return _with_vectors(numbered_dataset(database, split, side), request)
+
+
+def _with_vectors(dataset: Dataset, request: ImportRequest) -> Dataset:
+    if not (request.text_encoder or request.vectors):
+        return dataset
+    if request.text_encoder and (request.vectors or "item" not in dataset.features):
+        raise UserError("text_encoder= needs titles or categories, and cannot go with vectors=")
+    stored = dataset.features.get("item") or StoredFeatures.unknown(len(dataset.ids["item"]))
+    if request.text_encoder:
+        vectors = encoded(request.text_encoder, *stored.as_of(2)[:2])
+    else:
+        vectors = own_vectors(Path(request.vectors or "").expanduser(), dataset.ids["item"])
+    split = dataset.split.model_copy(update={"text_encoder": request.text_encoder})
+    return replace(
+        dataset, split=split, features=dataset.features | {"item": stored._replace(vectors=vectors)}
+    )
 
 
 def _is_same(stored: Dataset, new: Dataset) -> bool:
@@ -90,7 +128,7 @@ def import_data(*, out: str | os.PathLike[str], **settings: Any) -> dict[str, An
     Returns:
         The data set's sizes, its split, and what became of the rows.
     """
-    tables = {table: source for table in FORMS if (source := settings.pop(table, None)) is not None}
+    tables = {table: source for table in IMPORTED if (source := settings.pop(table, None)) is not None}
     columns = {key: str(name) for key in COLUMN_SETTINGS if (name := settings.pop(key, None))}
     (request := ImportRequest.checked(settings)).columns.update(columns)
     _check_sources(tables)
@@ -122,5 +160,7 @@ def _import_into(
         write_dataset(dataset, folder)
     elif not _is_same(PreparedDataset(folder).dataset, dataset):
         raise taken
+    if not dataset.interactions.bundles:
+        return summary(dataset) | {"support": {}, "objection": None}
     facts = split_statistics(dataset)
     return summary(dataset) | {"support": facts, "objection": why_not_evaluable(dataset, facts)}

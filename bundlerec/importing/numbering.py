@@ -26,16 +26,20 @@ FIRST_SIDES = {
     "item": """SELECT sku AS id, side FROM sided WHERE NOT is_bundle
         UNION ALL SELECT item, later::TINYINT FROM contents JOIN bundle_ids ON bundle = id
         UNION ALL SELECT item, 1 FROM latest_contents
-        UNION ALL SELECT sku, 3 FROM sided_guests WHERE NOT is_bundle""",
+        UNION ALL {guests}""",
 }
 
 
 def _vocabulary(database: Database, kind: str) -> Vocabulary:
+    """Beside bundles, what only guests bought comes last. With none, so do products that never sold."""
+    guests = f"SELECT sku, {'side' if database.plain_orders else 3} FROM sided_guests WHERE NOT is_bundle"
+    if database.plain_orders and "items" in database.roles:
+        guests += " UNION ALL SELECT item_, 3 FROM items WHERE item_ IS NOT NULL"
     database.run(
         f"""CREATE TABLE {kind}_ids AS SELECT *, (row_number() OVER (ORDER BY later, of_guests, id) -
             1)::INT AS row
         FROM (SELECT id, min(side) > 0 AS later, min(side) = 3 AS of_guests
-            FROM ({FIRST_SIDES[kind]}) GROUP BY id)"""
+            FROM ({FIRST_SIDES[kind].format(guests=guests)}) GROUP BY id)"""
     )
     titles = "" if kind == "user" else f"LEFT JOIN {kind}_titles USING (id)"
     query = f"SELECT id{', title' * bool(titles)} FROM {kind}_ids {titles} ORDER BY row"
@@ -82,16 +86,18 @@ def numbered_dataset(database: Database, split: Split, guests_side: str) -> Data
         ]
         for kind in ("bundle", "item")
     )
-    if not bundles[0].pairs:
+    if not (bundles[0].pairs or database.plain_orders):
         raise UserError("no sale of a bundle is left for training: there are too few, or all were returned")
     pairs = sum(reduce(or_, sides).pairs for sides in (bundles, items))
     database.count("repeat purchases", f"SELECT count(*) - {pairs} FROM purchases")
     known = [database.one(f"SELECT count(*) FROM {kind}_ids WHERE NOT later") for kind in KINDS]
     if not known[-1]:
-        raise UserError("no bundle sold in training has a known item")
-    times = [*HELD_OUT, "now"] if split.by == "time" else []
+        raise UserError("nothing that was sold in training is, or holds, a known item")
+    times = [*HELD_OUT, "now"] if split.by == "time" and bundles[0].pairs else []
     has_catalogue = "bundle_item" in database.roles
-    latest = database.one("SELECT max(sold_at) FROM purchases")
+    latest = database.one(
+        "SELECT max(sold_at) FROM (SELECT sold_at FROM purchases UNION ALL SELECT sold_at FROM dividing)"
+    )
     withdrawn = database.run("SELECT row FROM bundle_ids SEMI JOIN withdrawn USING (id) ORDER BY row")
     marked = withdrawn.fetchnumpy()["row"]
     events, orders = events_of(database, {kind: len(names) for kind, names in ids.items()})
@@ -112,7 +118,9 @@ def numbered_dataset(database: Database, split: Split, guests_side: str) -> Data
         ),
         dict(zip(HELD_OUT, items[1:], strict=True)),
         {as_of: _recent_sales(database, len(ids["bundle"]), side) for side, as_of in enumerate(times)},
-        None if has_catalogue else relation("FROM latest_contents", "bundle", "item"),
+        None
+        if has_catalogue or database.plain_orders
+        else relation("FROM latest_contents", "bundle", "item"),
         marked if len(marked) else None,
         events,
         {kind: found for kind in ("bundle", "item") if (found := features_of(database, kind, period))},

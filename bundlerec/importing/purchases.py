@@ -39,6 +39,9 @@ FROM_ORDER_LINES = """
         FROM marked WHERE is_bundle GROUP BY 1, 2, 4, 5, quantity > 0;
     SELECT (SELECT count(*) FROM lines) - count(*) FROM purchases
 """
+# The cuts divide the sales of bundles or, in a shop with none, the orders. So a huge one counts once.
+DATED_ORDERS = """SELECT sold_at, basket, customer FROM purchases WHERE quantity > 0
+    UNION SELECT sold_at, basket, NULL FROM guest_lines"""
 
 
 def gather_purchases(database: Database, request: ImportRequest) -> None:
@@ -55,7 +58,13 @@ def gather_purchases(database: Database, request: ImportRequest) -> None:
     database.run("DROP TABLE lines")
     if has_catalogue and request.match_catalogue:
         check_spelling(database)
-    if not database.one("SELECT count(*) FROM purchases WHERE is_bundle AND quantity > 0"):
+    if database.plain_orders:
+        database.run(f"CREATE VIEW dividing AS {DATED_ORDERS}")
+        if not database.one("SELECT 1 FROM dividing LIMIT 1"):
+            raise UserError(f"orders= has no sale. The counts: {database.counts}")
+        return
+    database.run("CREATE VIEW dividing AS FROM purchases WHERE is_bundle AND quantity > 0")
+    if not database.one("SELECT 1 FROM dividing LIMIT 1"):
         sign = "is a bundle of bundle_item=" if has_catalogue else "has a parent SKU"
         cause = f": no line of orders= {sign}" if "orders" in database.roles else ""
         counts = ", ".join(f"{what} ({count:,})" for what, count in database.counts.items() if count)

@@ -139,8 +139,10 @@ class Reader:
     def _header(self, table: str, file: File, stream: IO[str]) -> Header:
         def count_roles(names: Sequence[str]) -> int:
             found = Columns(table, [*names, *file.partition], self._request).indices
-            described = len(FORMS[table].required) == 1 and found.keys() & FEATURES
-            return len(found.keys() & FORMS[table].required) + bool(described)
+            others = found.keys() & {"orders": ("user", "order"), "items": FEATURES, "bundles": FEATURES}.get(
+                table, ()
+            )
+            return len(found.keys() & FORMS[table].required) + bool(others)
 
         return find_header(stream, count_roles)
 

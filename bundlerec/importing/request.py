@@ -7,7 +7,7 @@ from zoneinfo import available_timezones
 
 from pydantic import BeforeValidator, Field, PrivateAttr, field_validator
 
-from bundlerec.requests import Ids, Request
+from bundlerec.requests import Ids, PathName, Request
 
 
 class Form(NamedTuple):
@@ -23,21 +23,22 @@ class Form(NamedTuple):
 
 EVENT = ("order", "time", "quantity")
 FEATURES = ("title", "category", "price", "cost")
-FORMS = {
-    "orders": Form(("user", "item"), (*EVENT, "parent", *FEATURES)),
+IMPORTED = {
+    "orders": Form(("item",), ("user", *EVENT, "parent", *FEATURES)),
     "user_bundle": Form(("user", "bundle"), EVENT),
     "user_item": Form(("user", "item"), EVENT),
     "bundle_item": Form(("bundle", "item")),
     "items": Form(("item",), FEATURES),
     "bundles": Form(("bundle",), FEATURES),
 }
+FORMS = IMPORTED | {"carts": Form(("order", "item"), ("user",))}
 SALES_TABLES = ("orders", "user_bundle", "user_item")
 WITH_STATUS = (*SALES_TABLES, "bundle_item", "bundles")
 # `time_column` holds for every table that has such a column, and `orders.time_column` for that one.
 COLUMN_SETTINGS = tuple(
     dict.fromkeys(
         f"{prefix}{role}_column"
-        for table, form in FORMS.items()
+        for table, form in IMPORTED.items()
         for role in (*form.roles, *["status"] * (table in WITH_STATUS))
         for prefix in ("", f"{table}.")
     )
@@ -69,6 +70,12 @@ class ImportRequest(Request):
     encoding: str = Field("utf-8", description="of text files")
     trim: bool | None = Field(None, description="whether ids that differ only in padding are one")
     match_catalogue: bool = Field(True, description="refuse a catalogue whose items are not those sold")
+    text_encoder: str | None = Field(
+        None, description="a sentence-transformers model, by name or folder, for the titles"
+    )
+    vectors: PathName | None = Field(
+        None, description="or your own: a Parquet file with the columns item and vector"
+    )
     _columns: dict[str, str] = PrivateAttr({})
 
     @property

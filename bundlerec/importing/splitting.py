@@ -1,12 +1,16 @@
 """Making `sided`, the purchases with a side each: 0 is training, 1 validation and 2 test. And `contents`."""
 
 from bundlerec.data.dataset import SPLIT_ENDS
+from bundlerec.data.order_log import DAY
 from bundlerec.errors import UserError
 from bundlerec.importing.catalogue import check_sizes
 from bundlerec.importing.database import Database
-from bundlerec.importing.times import DAY, as_text
+from bundlerec.importing.times import as_text
 
-SALES = "FROM purchases WHERE is_bundle AND quantity > 0"
+# The last number in an order's id, which stands in for its time where there is none.
+ORDER_NUMBER = r"try_cast(regexp_extract(basket, '(\d{1,18})\D*$', 1) AS BIGINT)"
+LAST_ORDER_ENDS = (0.5, 0.8)
+SALES = "FROM dividing"
 
 
 def _side(value: str, first: float, second: float) -> str:
@@ -14,12 +18,12 @@ def _side(value: str, first: float, second: float) -> str:
 
 
 def choose_cuts(database: Database, valid_from: int | None, test_from: int | None) -> tuple[int, int]:
-    """Those not given divide the bundles' sales 7:1:2, at midnight if that leaves each side some."""
-    if undated := database.one(f"SELECT count(*) {SALES} AND sold_at IS NULL"):
-        raise UserError(f"{undated:,} sales of bundles have no time: fill it in, or say split=random")
+    """Those not given divide the sales 7:1:2, at midnight if that leaves each side some."""
+    if undated := database.one(f"SELECT count(*) {SALES} WHERE sold_at IS NULL"):
+        raise UserError(f"{undated:,} sales have no time: fill it in, or say split=random")
 
     def after(share: float, among: str = "true") -> int:
-        return database.one(f"SELECT quantile_disc(sold_at, {share}) {SALES} AND {among}") or 0
+        return database.one(f"SELECT quantile_disc(sold_at, {share}) {SALES} WHERE {among}") or 0
 
     first, second = valid_from, test_from
     if first is None:
@@ -35,7 +39,7 @@ def choose_cuts(database: Database, valid_from: int | None, test_from: int | Non
             return cuts
     earliest, latest = map(as_text, database.row(f"SELECT min(sold_at), max(sold_at) {SALES}"))
     raise UserError(
-        f"the cuts leave training, validation or test with no sale of a bundle; the sales run from "
+        f"the cuts leave training, validation or test with no sale; the sales run from "
         f"{earliest} to {latest}. Set valid_from= and a later test_from= between those, or split=random"
     )
 
@@ -159,3 +163,24 @@ def split_at_random(database: Database, seed: int) -> str:
         )
     )
     return side("sku", "NULL")
+
+
+def split_undated_orders(database: Database, seed: int) -> str:
+    """For a shop with no bundles. Only a returning customer's last order, by its number, may be held out.
+
+    Any other order goes 7:1:2 by a hash. Returns SQL for the side of a guest's line.
+    """
+    draw = f"md5_number_lower(concat_ws(chr(31), {seed}, {{}}, basket)) / 2 ** 64"
+    _cancel_returns(database, "0")
+    _make_contents(database, "SELECT *, 0 AS side FROM parts")
+    database.run(
+        f"""CREATE TABLE order_sides AS SELECT customer, basket, CASE
+            WHEN count(*) OVER (PARTITION BY customer) = 1 THEN {_side(draw.format("customer"), *SPLIT_ENDS)}
+            WHEN row_number() OVER (PARTITION BY customer ORDER BY sold_at DESC, {ORDER_NUMBER} DESC,
+                basket DESC) = 1
+            THEN {_side(draw.format("customer"), *LAST_ORDER_ENDS)} ELSE 0 END::TINYINT AS side
+        FROM (SELECT customer, basket, max(sold_at) AS sold_at FROM purchases GROUP BY ALL);
+        CREATE VIEW sided AS SELECT p.*, side FROM purchases p JOIN order_sides s
+            ON p.customer = s.customer AND p.basket IS NOT DISTINCT FROM s.basket"""
+    )
+    return _side(draw.format("NULL"), *SPLIT_ENDS)

@@ -8,7 +8,7 @@ from bundlerec.importing.database import Database, literal
 from bundlerec.importing.request import ImportRequest
 from bundlerec.importing.zones import CLOCK_AND_ZONE, resolve_zone
 
-SECOND, DAY = 10**6, 86_400 * 10**6
+SECOND = 10**6
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 SPREADSHEET_DAY_OF_1970 = 25_569
 CLOCKS = (

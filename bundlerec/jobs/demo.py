@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from bundlerec.data.dataset import write_dataset
-from bundlerec.data.generated import ShopShape, generate_shop
+from bundlerec.data.generated_export import demo_export
 from bundlerec.errors import UserError
+from bundlerec.importing.job import import_data
 from bundlerec.jobs.train import train
 from bundlerec.parallel.world import launched
 from bundlerec.requests import PathName
 from bundlerec.serving.verbs import load
 
-SHOWN_USERS, SHOWN_BUNDLES, SHOWN_ITEMS = 3, 4, 5
+SHOWN_USERS, SHOWN_BUNDLES, SHOWN_ITEMS, SHOWN_PROPOSALS = 3, 4, 5, 3
+CART = "0001"
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,12 @@ class Demo:
     metrics: dict[str, Any]
     recommendations: pa.Table
     composed: pa.Table | None  # None for a model that only ranks
+    completed: pa.Table | None  # None, like the next, unless the run learns from orders
+    proposed: pa.Table | None
 
 
 def demo(*overrides: str, out: PathName | None = None, **settings: Any) -> Demo:
-    """Train on a generated shop, and recommend for a few of its users.
+    """Train on a generated shop, and ask it a few things.
 
     Args:
         overrides, settings: As for `train`.
@@ -35,14 +38,18 @@ def demo(*overrides: str, out: PathName | None = None, **settings: Any) -> Demo:
     """
     if launched():
         raise UserError("the demo runs on one process; under torchrun, use train")
-    dataset = generate_shop(ShopShape(), named=True)
     with tempfile.TemporaryDirectory() as scratch:
+        demo_export(files := Path(scratch) / "export")
+        tables = {"orders": "orders.csv", "bundle_item": "catalogue.csv", "items": "products.csv"}
+        import_data(**{table: files / name for table, name in tables.items()}, out=Path(scratch) / "shop")
         run = out or Path(scratch) / "run"
-        metrics = train(*overrides, data=write_dataset(dataset, Path(scratch) / "shop"), out=run, **settings)
-        regulars = np.flatnonzero(dataset.interactions.user_bundle.lengths >= 5)[:SHOWN_USERS]
-        users = dataset.ids["user"].ids_of(regulars).to_pylist()
-        model = load(run)
-        composed = (
-            model.generate(users[0], size=SHOWN_ITEMS, new_only=True) if model.scorer.generates else None
+        metrics, model = train(*overrides, data=Path(scratch) / "shop", out=run, **settings), load(run)
+        regulars = np.flatnonzero(model.dataset.interactions.user_bundle.lengths >= 5)[:SHOWN_USERS]
+        users = model.dataset.ids["user"].ids_of(regulars).to_pylist()
+        return Demo(
+            metrics,
+            model.recommend(users, k=SHOWN_BUNDLES),
+            model.generate(users[0], size=SHOWN_ITEMS, new_only=True) if model.scorer.generates else None,
+            model.complete([CART], k=SHOWN_ITEMS) if model.learned_orders else None,
+            model.propose(SHOWN_PROPOSALS) if model.learned_orders else None,
         )
-        return Demo(metrics, model.recommend(users, k=SHOWN_BUNDLES), composed)

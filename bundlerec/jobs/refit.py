@@ -9,8 +9,9 @@ import torch
 from bundlerec.data.opening import cached_dataset
 from bundlerec.errors import UserError
 from bundlerec.jobs.train import run_job
-from bundlerec.models.common.exported import inside
+from bundlerec.models.common.exported import inside, under
 from bundlerec.models.common.scale import kept_whole
+from bundlerec.models.orders.parts import ORDERS
 from bundlerec.models.saved import SavedModel
 from bundlerec.ranking.scorer import RERANKER
 from bundlerec.storage import MANIFEST, METRICS_FILE, MODEL_FOLDER, checksum, read_json
@@ -52,8 +53,17 @@ def refit(
         raise UserError(f"run={run} is a refit already")
     changes = {key: getattr(placement, key) for key in PLACEMENT}
     changes["model"] = kept_whole(model.config, model.dataset.training)
+    changes |= {"orders": kept_whole(model.orders, model.dataset.training)} if model.orders else {}
     config = stored_config(source)[0].model_copy(update=changes)
-    recipe = Recipe(chosen_phases(read_json(source / METRICS_FILE)["curve"]), inside(RERANKER, model.tensors))
+    metrics = read_json(source / METRICS_FILE)
+    fitted = {
+        n: t for n, t in inside(ORDERS, model.tensors).items() if not n.startswith(("generator.", "counts."))
+    }
+    recipe = Recipe(
+        chosen_phases(metrics["curve"]),
+        under(RERANKER, inside(RERANKER, model.tensors)),
+        Recipe(chosen_phases(metrics.get("generator_curve", [])), fitted),
+    )
     identity, name = checksum(source / MODEL_FOLDER / MANIFEST), f"all the data of {run}"
 
     def open_data(verify: bool) -> Any:

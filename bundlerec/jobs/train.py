@@ -10,10 +10,11 @@ from typing import Any
 
 from bundlerec.data.opening import open_dataset
 from bundlerec.data.prepared import PreparedDataset
-from bundlerec.errors import DivergedError, NewerFormatError, UserError, check_given_once
-from bundlerec.evaluation.assessment import assess
+from bundlerec.errors import NewerFormatError, UserError, check_given_once
+from bundlerec.evaluation.assessment import assess_saved
 from bundlerec.evaluation.metrics import metric_names
 from bundlerec.evaluation.task import describe_splits, split_statistics, why_not_evaluable
+from bundlerec.jobs.orders import decided_by_data, learn_orders
 from bundlerec.models.base import LearnedConfig
 from bundlerec.models.saved import SavedModel
 from bundlerec.parallel.layout import Layout
@@ -21,7 +22,6 @@ from bundlerec.parallel.world import World, join_world
 from bundlerec.reporting.report import write_report
 from bundlerec.serving.recommender import Recommender
 from bundlerec.storage import METRICS_FILE, MODEL_FOLDER, read_json, read_manifest, write_json
-from bundlerec.training.allocator import reusing_memory
 from bundlerec.training.composing import ONE_JOB, as_override, compose_config
 from bundlerec.training.config import TrainConfig
 from bundlerec.training.learner import Learner
@@ -61,7 +61,7 @@ def run_job(
     recipe: Recipe | None = None,
 ) -> dict[str, Any]:
     """`open_data` is told whether to check the checksums. One rank of each node does so for all of them."""
-    learns, stop = isinstance(config.model, LearnedConfig), StopSignal()
+    learns, stop = isinstance(config.model, LearnedConfig) or bool(config.orders.enabled), StopSignal()
     layout = config.parallel.resolved() if learns else Layout(tables="local", engine="plain")
     with (
         ONE_JOB,
@@ -74,9 +74,10 @@ def run_job(
             prepared = open_data(world.local_rank == 0)
         if len(set(world.gather(prepared.fingerprint))) > 1:
             raise UserError(f"data={data} is not the same data on every node")
-        statistics = (
-            {} if recipe else split_statistics(prepared.dataset, config.repeats)
-        )  # a refit holds nothing out
+        has_bundles, statistics = bool(prepared.dataset.interactions.bundles), {}
+        if not recipe:  # a refit holds nothing out
+            config = decided_by_data(config, prepared.dataset)
+            statistics = split_statistics(prepared.dataset, bool(config.repeats)) if has_bundles else {}
         if (
             learns
             and statistics
@@ -94,17 +95,10 @@ def run_job(
                 log.info("%s", describe_splits(statistics))
             log.info(
                 "%s on %d users, %d bundles and %d items",
-                config.model.name,
+                config.model.name if has_bundles else "learning from orders,",
                 *map(len, prepared.dataset.ids.values()),
             )
-            _train(
-                config,
-                partial(_start, config, layout, prepared, folder, world, recipe),
-                prepared,
-                folder,
-                world,
-                stop,
-            )
+            _train(config, layout, prepared, folder, world, stop, recipe)
         return world.on_main(lambda: read_json(folder / METRICS_FILE))
 
 
@@ -132,30 +126,23 @@ def _start(
     if not isinstance(config.model, LearnedConfig):
         return None  # a heuristic baseline has no weights
     log.info("%d x %s, %s tables, %s engine", world.size, world.device.type, layout.tables, layout.engine)
+    if not prepared.dataset.interactions.bundles:
+        return None
     learner = Learner(config.model, prepared.dataset.training, layout, config.seed, world)
     log.info("a step reads %s", "a sample of the graph" if learner.model.sampled else "the whole graph")
     return Loop(config, learner, prepared, folder, recipe)
 
 
-def _run(loop: Loop, curves: Curves, stop: StopSignal) -> None:
-    try:
-        with stop.deferred(), reusing_memory():
-            loop.run(curves, stop)
-    except DivergedError as error:
-        saved = loop.checkpoints.saved()
-        kept = f"The last good checkpoint is {saved[-1]}" if saved else "No checkpoint was saved"
-        raise DivergedError(f"{error}, so training stopped. {kept}. Try a lower model.lr") from error
-
-
 def _train(
     config: TrainConfig,
-    start: Callable[[], Loop | None],
+    layout: Layout,
     prepared: PreparedDataset,
     folder: Path,
     world: World,
     stop: StopSignal,
+    recipe: Recipe | None,
 ) -> None:
-    dataset, loop = prepared.dataset, start()
+    dataset, loop = prepared.dataset, _start(config, layout, prepared, folder, world, recipe)
     progress = loop.progress if loop else Progress()
     with Curves(folder / "tensorboard", progress.step, world) as curves:
         curves.add_settings(
@@ -163,23 +150,33 @@ def _train(
             [f"{group}/{m}" for group in ("best", "test") for m in metric_names(config.all_cutoffs)],
         )
         if loop:
-            _run(loop, curves, stop)
+            loop.run(curves, stop)
         tensors, files = loop.export()[:2] if loop else ({}, {})
         del loop  # and with it the tables, which the test does not need
-        model = SavedModel(config.model, tensors, dataset, world.device, config)
-        results: dict[str, Any] = {}
-        if dataset.split.by != "none":
-            results = assess(model.scorer, dataset, world, config)
+        of_orders: dict[str, Any] = {}
+        if orders := config.orders if config.orders.enabled else None:
+            learned, more, generator = learn_orders(
+                config, layout, prepared, folder, world, stop, recipe and recipe.orders
+            )
+            tensors, files, of_orders = (
+                tensors | learned,
+                {**files, **more},
+                {"generator_curve": generator.curve},
+            )
+            progress = progress if dataset.interactions.bundles else generator
+        model = SavedModel(config.model, tensors, dataset, world.device, config, orders)
+        results = {} if dataset.split.by == "none" else assess_saved(model, world, config)
         for group, split in {"best": "valid", "test": "test"}.items():
             curves.add(group, results.get(split, {}), progress.step)
         metrics = {
-            "model": config.model.name,
+            "model": model.name,
             **results,
             "train_seconds": progress.seconds,
             "epochs": progress.epoch,
             "best_epoch": progress.best_epoch,
             "peak_memory": peak_memory(world),
             "curve": progress.curve,
+            **of_orders,
         }
         served = Recommender(model, World(world.device))
         world.on_main(lambda: write_report(folder / REPORT_FILE, served, metrics))

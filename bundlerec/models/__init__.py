@@ -15,6 +15,7 @@ from bundlerec.models.baselines.popularity import Popularity, PopularityScorer
 from bundlerec.models.bgcn.model import Bgcn
 from bundlerec.models.bridge.model import Bridge
 from bundlerec.models.joint.model import Joint
+from bundlerec.models.orders.model import OrderGenerator
 from bundlerec.models.pooled.model import Pooled
 from bundlerec.ranking.scorer import Scorer
 
@@ -53,6 +54,8 @@ def model_class(name: object) -> type[Model]:
     """A stored model holds only a name, which finds code that the user has installed or registered."""
     if isinstance(name, str) and name in MODELS:
         return MODELS[name]
+    if name == "orders":  # not one to choose: it is trained beside the model that is
+        return OrderGenerator
     installed = metadata.entry_points(group=ENTRY_POINTS)
     if not isinstance(name, str) or name not in installed.names:
         raise UserError(

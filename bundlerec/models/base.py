@@ -40,7 +40,7 @@ class LearnedConfig(OptimizerConfig, ModelConfig):
 
     def settled(self, pairs: int, sampled: bool) -> Self:
         """With the choices made that depend on the data. A prior must weigh less against more evidence."""
-        share = min(1, (self.decay_pairs or pairs) / pairs)
+        share = min(1, (self.decay_pairs or pairs) / pairs if pairs else 1)
         dense = self.weight_decay if self.dense_weight_decay is None else self.dense_weight_decay
         update: dict[str, Any] = {
             "weight_decay": share * self.weight_decay,

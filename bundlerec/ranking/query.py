@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -19,18 +19,20 @@ class Query:
     Attributes:
         users: [N] row numbers, with -1 for a user who is unknown.
         bundles, items: What each is known to have. The items are those had alone.
+        cart: When items are ranked, a `Csr` of those that each has in the cart.
     """
 
     users: np.ndarray
     bundles: Csr
     items: Csr
+    cart: Any = None
 
     @classmethod
-    def for_users(cls, users: np.ndarray, interactions: Interactions) -> Self:
-        return cls(users, interactions.bundles_of(users), interactions.items_of(users))
+    def for_users(cls, users: np.ndarray, interactions: Interactions, cart: Csr | None = None) -> Self:
+        return cls(users, interactions.bundles_of(users), interactions.items_of(users), cart)
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Query":
-        return Query(self.users[rows], self.bundles[rows], self.items[rows])
+        return Query(self.users[rows], self.bundles[rows], self.items[rows], self.cart and self.cart[rows])
 
     def all_items(self, interactions: Interactions) -> Csr:
         """Items had alone or in a bundle."""

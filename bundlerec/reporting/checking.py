@@ -14,6 +14,14 @@ def _judged_badly(metrics: dict[str, Any]) -> Iterator[str]:
     if metrics["objection"]:
         yield metrics["objection"]
         return
+    for kind, found in metrics.get("orders", {}).items():
+        if (best := found["best_on_validation"]) != "model":
+            yield (
+                f"for the {kind}, the baseline {best} beats it on validation; serve that with "
+                f"complete ranker='{best}'"
+            )
+    if not metrics["support"]:  # a shop with no bundles
+        return
     if metrics["leak"]["leaks"]:
         yield "its data leaks the held-out bundles, so its figures measure copying"
     if (heuristic := metrics["best_on_validation"]) != "model":
@@ -32,6 +40,7 @@ def _losses(run: Path, earlier: Path, max_drop: float) -> Iterator[str]:
         interactions = dataset.interactions
         return {
             "users": interactions.users,
+            "orders": len(dataset.events or ()),
             "bundles on offer": int((~dataset.withdrawn).sum()),
             "items in bundles": interactions.bundle_item.pairs,
             "user-bundle pairs": sum(p.pairs for p in (interactions.user_bundle, *dataset.held_out.values())),

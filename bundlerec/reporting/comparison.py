@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from bundlerec.data.dataset import AsOf
 from bundlerec.data.leak import measure_leak
 from bundlerec.errors import UserError
+from bundlerec.evaluation.carts import cart_protocol, order_task
 from bundlerec.evaluation.evaluator import Evaluator, judge
 from bundlerec.evaluation.metrics import metric_names
 from bundlerec.evaluation.task import task_of
@@ -59,13 +61,22 @@ def _groups(runs: list[Path]) -> dict[str, list[Path]]:
     return {name: list(group.values()) for name, group in groups.items()}
 
 
-def _by_user(run: Path, split: str, metric: str) -> np.ndarray:
+def _by_user(run: Path, split: AsOf, metric: str) -> np.ndarray:
     world = World(choose_device("auto"))
     model, config = SavedModel.load(run, world.device), stored_config(run)[0]
-    task = task_of(model.dataset, split, config, config.test_users)._replace(cutoffs=[cutoff_of(metric)])
+    if model.orders and not model.dataset.interactions.bundles:
+        part: Any = "measured" if split == "valid" else "all"
+        task = order_task(
+            model.dataset, model.dataset.at(split), split, "cart", cart_protocol(config, model.orders), part
+        )
+        scorer = model.order_scorers(task.interactions).scorer()
+    else:
+        task = task_of(model.dataset, split, config, config.test_users)
+        scorer = model.scorer(task.interactions)
+    task = task._replace(cutoffs=[cutoff_of(metric)])
     if not task.ground_truth.pairs:
         raise UserError(f"{run} has no held-out pairs to compare on")
-    rankings = Evaluator(task, world).rankings(model.scorer(task.interactions))
+    rankings = Evaluator(task, world).rankings(scorer)
     return np.concatenate(
         [judge(task, *ranking)[:, metric_names(task.cutoffs).index(metric)] for ranking in rankings]
     )
@@ -101,7 +112,17 @@ def compare(request: CompareRequest) -> list[dict[str, Any]]:
             f"{first} and {second} were trained on different data or splits, so they cannot be compared"
         )
 
-    if len({(config.repeats, config.test_users) for config, *_ in map(stored_config, folders)}) > 1:
+    dataset = SavedModel.load(folders[0], CPU).dataset
+    plain = not dataset.interactions.bundles
+    if (
+        len(
+            {
+                (config.repeats, config.orders.repeats if plain else None, config.test_users)
+                for config, *_ in map(stored_config, folders)
+            }
+        )
+        > 1
+    ):
         raise UserError("the runs differ in repeats= or test_users=, so they were not asked the same")
 
     values = {
@@ -109,7 +130,7 @@ def compare(request: CompareRequest) -> list[dict[str, Any]]:
         for name, group in _groups(folders).items()
     }
     order = sorted(values, key=lambda name: -values[name].mean())
-    rows, leaks = [], measure_leak(SavedModel.load(folders[0], CPU).dataset)["leaks"]
+    rows, leaks = [], not plain and measure_leak(dataset)["leaks"]
     for name in order:
         seeds, users = values[name].mean(1), values[name].mean(0)
         differences, is_best = users - values[order[0]].mean(0), name == order[0]

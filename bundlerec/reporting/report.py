@@ -12,6 +12,7 @@ from bundlerec.serving.recommender import Recommender
 from bundlerec.storage import drafted
 
 SHOWN_USERS, SHOWN_BUNDLES, SHOWN_ITEMS = 4, 5, 5
+SHOWN_PROPOSALS = 6
 PLOTTED = ("recall@20", "ndcg@20")
 WIDTH, HEIGHT = 380, 160
 
@@ -44,6 +45,18 @@ def _samples(model: Recommender) -> list[dict[str, Any]]:
     return samples
 
 
+def _proposals(model: Recommender) -> list[dict[str, Any]]:
+    if not model.learned_orders:
+        return []
+    bundles: dict[str, Any] = {}
+    table: Any = model.propose(SHOWN_PROPOSALS)
+    for line in table.to_pylist():
+        bundles.setdefault(line["bundle"], line | {"labels": []})["labels"].append(
+            line.get("title") or line["item"]
+        )
+    return list(bundles.values())
+
+
 def _plot(metrics: dict[str, Any], name: str) -> dict[str, Any]:
     """A validation curve and the baselines' levels, in the coordinates of its picture."""
     values = [epoch[name] for epoch in metrics["curve"]]
@@ -73,8 +86,9 @@ def write_report(file: Path, model: Recommender, metrics: dict[str, Any]) -> Non
     page = pages.get_template("report.html").render(
         metrics=metrics,
         data=summary(model.dataset),
-        plots=[_plot(metrics, name) for name in PLOTTED if metrics["curve"]],
+        plots=[_plot(metrics, name) for name in PLOTTED if metrics["curve"] and "baselines" in metrics],
         samples=_samples(model),
+        proposals=_proposals(model),
         width=WIDTH,
         height=HEIGHT,
     )

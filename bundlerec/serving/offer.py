@@ -2,20 +2,27 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from bundlerec.data.csr import Csr
 from bundlerec.data.dataset import Dataset, check_bundle_size
 from bundlerec.data.interactions import Interactions
+from bundlerec.data.text import tf_idf
 from bundlerec.data.vocabulary import Vocabulary
 from bundlerec.errors import UserError
+from bundlerec.importing.tables import read_table
 
 log = logging.getLogger(__name__)
 
+STAND_INS = 3  # items, for a bundle that has only a title
 
-def _report_unknown(setting: str, unknown: list[str]) -> None:
+
+def report_unknown(setting: str, unknown: list[str]) -> None:
     if unknown:
         log.warning("%d ids of %s= are unknown, such as %r", len(unknown), setting, unknown[0])
 
@@ -26,7 +33,7 @@ def rows_of(vocabulary: Vocabulary, setting: str, ids: list[str], lenient: bool 
     unknown = [ids[index] for index in np.flatnonzero(rows < 0)]
     if unknown and not lenient:
         raise UserError(f"{setting}= names an unknown id: {unknown[0]!r}")
-    _report_unknown(setting, unknown)
+    report_unknown(setting, unknown)
     return rows
 
 
@@ -34,6 +41,24 @@ def known_rows(vocabulary: Vocabulary, setting: str, ids: list[str]) -> np.ndarr
     """A shop's lists run ahead of its model, so unknown ids are reported and passed over."""
     rows = rows_of(vocabulary, setting, ids, lenient=True)
     return rows[rows >= 0]
+
+
+def named_users(everyone: Vocabulary, users: list[str] | None) -> tuple[pa.Array, np.ndarray]:
+    """Their ids as the data spells them, and their rows, with -1 for one who is unknown."""
+    if users is None:
+        return everyone.ids, np.arange(len(everyone))
+    rows = rows_of(everyone, "users", users, lenient=True)
+    return pc.coalesce(
+        everyone.ids_of(pa.array(rows, mask=rows < 0)), pa.array(users, everyone.ids.type)
+    ), rows
+
+
+def listed_bundles(source: Any) -> dict[str, list[str]]:
+    """From a table with the columns bundle and item."""
+    bundles: dict[str, list[str]] = {}
+    for line in read_table("bundle_item", source).drop_null().to_pylist():
+        bundles.setdefault(line["bundle"], []).append(line["item"])
+    return bundles
 
 
 def ruled_out(
@@ -53,7 +78,7 @@ def ruled_out(
         for kind in kinds:
             rows[kind] += found[kind]
         unknown += [] if any(found.values()) else [name]
-    _report_unknown(setting, unknown)
+    report_unknown(setting, unknown)
     items = np.array(rows["item"], np.int64)
     latest = dataset.latest_contents
     holders = dataset.interactions.item_bundle if latest is None or not len(items) else latest.transposed()
@@ -63,7 +88,20 @@ def ruled_out(
 class Offer:
     """The shop's bundles, and after them the `new` ones, each a list of items."""
 
-    def __init__(self, interactions: Interactions, dataset: Dataset, new: Mapping[str, list[str]]) -> None:
+    def __init__(
+        self,
+        interactions: Interactions,
+        dataset: Dataset,
+        new: Mapping[str, list[str]],
+        titles: Mapping[str, str],
+    ) -> None:
+        """A new bundle or item that has only one of `titles` stands on the items whose titles are most
+        alike.
+        """
+        inner = {sku for items in new.values() for sku in items}
+        unlisted = [name for name in titles if name not in inner and name not in new]
+        new = {**new, **{name: [] for name in unlisted if dataset.ids["bundle"].rows_of([name])[0] < 0}}
+        self._titles = titles
         self.interactions, self.bundles, self._items = (
             interactions,
             dataset.ids["bundle"],
@@ -74,13 +112,33 @@ class Offer:
             self.interactions = interactions.with_bundles(
                 Csr.stack([self._contents(name) for name in self._new])
             )
-            self.bundles = self.bundles.extended(list(self._new))
+            self.bundles = self.bundles.extended(list(new), [titles.get(name) for name in new])
+
+    @cached_property
+    def _stand_ins(self) -> dict[str, np.ndarray]:
+        new = [name for name in self._titles if name in self._new or self._items.rows_meant([name])[0] < 0]
+        if not new or self._items.titles is None:
+            return {}
+        words = tf_idf(self._items.extended(new, [self._titles[name] for name in new]).titles, pairs=True)
+        alike = (words[len(self._items) :] @ words[: len(self._items)].T).tocsr()
+        rows = (alike[[n]] for n in range(len(new)))
+        return {
+            name: row.indices[np.argsort(-row.data, kind="stable")[:STAND_INS]]
+            for name, row in zip(new, rows, strict=True)
+        }
 
     def _contents(self, name: str) -> Csr:
         if self.bundles.rows_of([name])[0] >= 0:
             raise UserError(f"new_bundles= names {name!r}, which is a bundle already")
         check_bundle_size(f"the new bundle {name!r}", len(self._new[name]))
-        if not len(rows := known_rows(self._items, "new_bundles", self._new[name])):
+        skus = self._new[name]
+        rows = np.concatenate(
+            [
+                known_rows(self._items, "new_bundles", [s for s in skus if s not in self._stand_ins]),
+                *(self._stand_ins[s][: 1 if skus else None] for s in skus or [name] if s in self._stand_ins),
+            ]
+        )
+        if not len(rows):
             raise UserError(
                 f"the new bundle {name!r} has no item that the model knows, so it cannot be scored"
             )

@@ -14,6 +14,7 @@ import pyarrow.parquet
 
 from bundlerec.data.vocabulary import Vocabulary
 from bundlerec.errors import UserError
+from bundlerec.ranking.pipeline import Ranking
 from bundlerec.serving.overwriting import check_replaceable
 from bundlerec.storage import drafted
 
@@ -23,6 +24,24 @@ TEXT = pa.large_string()
 def titled(names: Vocabulary, rows: np.ndarray) -> dict[str, pa.Array]:
     """The column of titles, where the data has any."""
     return {} if names.titles is None else {"title": names.titles.take(rows)}
+
+
+def ranked_schema(whose: str, kind: str, names: Vocabulary) -> pa.Schema:
+    columns = {whose: TEXT, "rank": pa.int32(), kind: TEXT, "score": pa.float32(), "source": TEXT}
+    return pa.schema(columns | ({} if names.titles is None else {"title": TEXT}))
+
+
+def ranked_table(schema: pa.Schema, whose: pa.Array, best: Ranking, names: Vocabulary) -> pa.Table:
+    row, rank, found = *np.nonzero(best.ids >= 0), best.ids[best.ids >= 0]
+    source = pa.array(["model", "fallback"], TEXT).take(best.fallback[row].astype(np.int8))
+    columns = [
+        whose.take(row),
+        (rank + 1).astype(np.int32),
+        names.ids_of(found),
+        best.scores[row, rank],
+        source,
+    ]
+    return pa.table([*columns, *titled(names, found).values()], schema=schema)
 
 
 def _as_spreadsheet_text(column: pa.ChunkedArray) -> pa.ChunkedArray:

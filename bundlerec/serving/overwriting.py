@@ -19,6 +19,9 @@ TABLES = (
     "bundle,rank,similar,score",
     "item,rank,similar,score",
     "bundle,kind,because,contribution",
+    "cart,rank,item,score,source",
+    "user,rank,item,score,source",
+    "bundle,position,item,source,orders,lift,customers,price,held_out_orders,held_out_lift,held_out_customers",
     "user,vector",
     "bundle,vector",
 )

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from bundlerec.data.csr import Csr
 from bundlerec.data.dataset import HELD_OUT
 from bundlerec.data.interactions import Interactions
 from bundlerec.data.vocabulary import Vocabulary
 from bundlerec.errors import UserError
-from bundlerec.evaluation.assessment import assess
+from bundlerec.evaluation.assessment import assess_saved
 from bundlerec.evaluation.slices import by_head
 from bundlerec.evaluation.task import task_of
 from bundlerec.models import HEURISTICS
+from bundlerec.models.orders.parts import OrderScorers
 from bundlerec.models.saved import SavedModel
 from bundlerec.parallel.world import World
 from bundlerec.ranking.catalogue import Catalogue
@@ -25,26 +25,28 @@ from bundlerec.ranking.query import Query
 from bundlerec.ranking.scorer import Scorer
 from bundlerec.ranking.topk import chunks
 from bundlerec.requests import (
+    CompleteRequest,
     EvaluateRequest,
     ExplainRequest,
     GenerateRequest,
     PathName,
+    ProposeRequest,
     RecommendRequest,
     SimilarRequest,
     VectorsRequest,
     takes,
 )
+from bundlerec.serving.completion import allowed_items, asked_for, with_new_items
 from bundlerec.serving.generation import Composer
 from bundlerec.serving.insight import contributions, nearest
-from bundlerec.serving.offer import Offer, known_rows, rows_of
-from bundlerec.serving.output import TEXT, titled
+from bundlerec.serving.offer import Offer, known_rows, listed_bundles, named_users, rows_of
+from bundlerec.serving.output import TEXT, ranked_schema, ranked_table
 from bundlerec.serving.overwriting import rows_up_to_rank
+from bundlerec.serving.proposing import proposals
 from bundlerec.serving.sharing import deliver_together
 
 # The users' names, and the query about those at some indices.
 QueryUsers = tuple[pa.Array, Callable[[np.ndarray], Query]]
-SOURCES = pa.array(["model", "fallback"], TEXT)
-RECOMMENDED = {"user": TEXT, "rank": pa.int32(), "bundle": TEXT, "score": pa.float32(), "source": TEXT}
 
 
 class Recommender:
@@ -56,6 +58,8 @@ class Recommender:
     def __init__(self, model: SavedModel, world: World) -> None:
         self._model, self._world, self.config, self.dataset = model, world, model.config, model.dataset
         self._pipelines: dict[tuple[Any, ...], tuple[Pipeline, Interactions]] = {}
+        self._of_orders: dict[tuple[str, bool | None], OrderScorers] = {}
+        self.learned_orders = model.orders is not None
 
     def _new_pipeline(self, ranker: str, interactions: Interactions) -> Pipeline:
         scorer = self._model.scorer(interactions) if ranker == "model" else HEURISTICS[ranker](interactions)
@@ -87,8 +91,8 @@ class Recommender:
         changes = request.model_dump(exclude_none=True) | {"test_users": request.test_users}
         protocol = self._model.protocol.model_copy(update=changes)
         results = {
-            "model": self.config.name,
-            **assess(self._model.scorer, self.dataset, self._world, protocol),
+            "model": self._model.name,
+            **assess_saved(self._model, self._world, protocol, request.repeats),
         }
         if self.scorer.heads and not results["objection"]:
             valid, test = (task_of(self.dataset, split, protocol, protocol.test_users) for split in HELD_OUT)
@@ -102,9 +106,17 @@ class Recommender:
         A user with no history gets best sellers, with "fallback" as their source.
         """
         pipeline, interactions = self._pipeline(request.history, request.repeats, request.ranker)
-        offer, out = Offer(interactions, self.dataset, request.new_bundles or {}), request.out
-        if request.new_bundles:
+        new = request.new_bundles or {}
+        offer = Offer(
+            interactions, self.dataset, new if isinstance(new, dict) else listed_bundles(new), request.titles
+        )
+        if not len(offer.bundles):
+            raise UserError(
+                "this shop has no bundles: give new_bundles=, such as a file from propose, or use complete"
+            )
+        if offer.interactions is not interactions:
             pipeline = self._new_pipeline(request.ranker, offer.interactions)
+        out = request.out
         allowed = offer.allowed(request.allow, request.deny, request.unavailable)
         if out and allowed is not None and not allowed.any():
             raise UserError(
@@ -119,19 +131,11 @@ class Recommender:
         )
 
         def make(part: np.ndarray) -> pa.Table:
-            best = pipeline.rank(ask(part), request.k, allowed)
-            user, rank, found = *np.nonzero(best.ids >= 0), best.ids[best.ids >= 0]
-            source = SOURCES.take(best.fallback[user].astype(np.int8))
-            columns = (
-                names.take(part[user]),
-                (rank + 1).astype(np.int32),
-                offer.bundles.ids_of(found),
-                best.scores[user, rank],
-                source,
+            return ranked_table(
+                schema, names.take(part), pipeline.rank(ask(part), request.k, allowed), offer.bundles
             )
-            return pa.table(dict(zip(RECOMMENDED, columns, strict=True)) | titled(offer.bundles, found))
 
-        schema = pa.schema(RECOMMENDED | ({} if offer.bundles.titles is None else {"title": TEXT}))
+        schema = ranked_schema("user", "bundle", offer.bundles)
         before = (
             self._world.on_main(lambda: rows_up_to_rank(out, request.k))
             if out and request.max_drop < 1
@@ -144,6 +148,10 @@ class Recommender:
     @takes(GenerateRequest)
     def generate(self, request: GenerateRequest) -> pa.Table | None:
         """New bundles for each user: `user, bundle, position, item, nearest_bundle, nearest_jaccard`."""
+        if not self.dataset.interactions.bundles:
+            raise UserError(
+                "generate learns from a shop's bundles, and this has none: use propose or complete"
+            )
         pipeline, interactions = self._pipeline(request.history)
         composer = Composer(pipeline.scorer, self.dataset, request)
         rows_of(self.dataset.ids["item"], "items", request.items or [])
@@ -156,6 +164,48 @@ class Recommender:
             lambda part: composer.compose(names.take(part), ask(part)),
             request.out,
         )
+
+    @takes(CompleteRequest)
+    def complete(self, request: CompleteRequest) -> pa.Table | None:
+        """What else belongs in each cart: `cart, rank, item, score, source`.
+
+        With no cart it ranks each user's next order, and the first column is `user`. Where nothing is known
+        of either, best sellers have "fallback" as their source.
+        """
+        scorers, items = self._order_scorers(request.history, request.repeats, request.titles)
+        asked, interactions = asked_for(self.dataset, items, request), scorers.interactions
+        pipeline = scorers.pipeline(request.ranker, asked.column == "cart")
+        allowed = allowed_items(items, request.allow, [*request.deny, *request.unavailable])
+        schema = ranked_schema(asked.column, "item", items)
+
+        def make(part: np.ndarray) -> pa.Table:
+            query = Query.for_users(asked.users[part], interactions, asked.carts[part])
+            return ranked_table(
+                schema, asked.names.take(part), pipeline.rank(query, request.k, allowed), items
+            )
+
+        return self._deliver(schema, len(asked.names), len(items), make, request.out)
+
+    @takes(ProposeRequest)
+    def propose(self, request: ProposeRequest) -> pa.Table | None:
+        """Bundles for the shop to create, best first: `bundle, position, item`, and each bundle's
+        evidence.
+        """
+        scorers, items = self._order_scorers(request.history, None, request.titles)
+        table = proposals(self.dataset, scorers, items, request)
+        return self._deliver(table.schema, 1, 1, lambda _: table, request.out)
+
+    def _order_scorers(
+        self, history: str, repeats: bool | None, titles: dict[str, str]
+    ) -> tuple[OrderScorers, Vocabulary]:
+        interactions, items = with_new_items(
+            self.dataset, self.dataset.at("now" if history == "all" else "valid"), titles
+        )
+        if items is not self.dataset.ids["item"]:
+            return self._model.order_scorers(interactions, repeats), items
+        if (history, repeats) not in self._of_orders:
+            self._of_orders[history, repeats] = self._model.order_scorers(interactions, repeats)
+        return self._of_orders[history, repeats], items
 
     @takes(SimilarRequest)
     def similar(self, request: SimilarRequest) -> pa.Table | None:
@@ -236,8 +286,5 @@ class Recommender:
                 for key, (names, given) in had.items()
             ]
             return pa.nulls(1, TEXT), lambda _: Query(np.array([-1]), *sets)
-        if users is None:
-            return ids["user"].ids, lambda part: Query.for_users(part, interactions)
-        rows = rows_of(ids["user"], "users", users, lenient=True)
-        spelt = pc.coalesce(ids["user"].ids_of(pa.array(rows, mask=rows < 0)), pa.array(users, TEXT))
-        return spelt, lambda part: Query.for_users(rows[part], interactions)
+        names, rows = named_users(ids["user"], users)
+        return names, lambda part: Query.for_users(rows[part], interactions)

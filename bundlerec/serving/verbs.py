@@ -37,3 +37,6 @@ evaluate, recommend, generate = map(
     _verb, (Recommender.evaluate, Recommender.recommend, Recommender.generate)
 )
 similar, explain, vectors = map(_verb, (Recommender.similar, Recommender.explain, Recommender.vectors))
+
+
+complete, propose = map(_verb, (Recommender.complete, Recommender.propose))

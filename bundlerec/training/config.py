@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, SerializeAsAny
 
 from bundlerec.models import model_config
 from bundlerec.models.base import ModelConfig
+from bundlerec.models.orders.config import OrdersConfig
 from bundlerec.parallel.layout import Layout
 from bundlerec.protocol import EvaluationConfig
 from bundlerec.requests import Device, ItemHistory
@@ -16,6 +17,10 @@ PLACEMENT = ("device", "parallel", "checkpoint_seconds", "progress")
 
 class TrainConfig(EvaluationConfig):
     model: SerializeAsAny[ModelConfig]
+    orders: OrdersConfig = OrdersConfig()
+    repeats: bool | None = Field(  # type: ignore[assignment]
+        None, description="offer, and count, what a user already has; null: if the shop's customers buy again"
+    )
     item_history: ItemHistory = Field("published", description="rebuilt: only the items of training bundles")
     seed: int = Field(
         0, ge=0, lt=2**32, description="decides the initial weights, the order and all sampling"

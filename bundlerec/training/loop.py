@@ -15,7 +15,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from bundlerec.data.prepared import PreparedDataset
-from bundlerec.errors import Stopped, UserError
+from bundlerec.errors import DivergedError, Stopped, UserError
 from bundlerec.evaluation.evaluator import Evaluator
 from bundlerec.evaluation.fitting import fitting_examples, split_validation
 from bundlerec.evaluation.task import Task, task_of
@@ -23,6 +23,7 @@ from bundlerec.models.base import Step
 from bundlerec.models.common.exported import under
 from bundlerec.models.saved import SavedModel
 from bundlerec.ranking.scorer import RERANKER, Scorer
+from bundlerec.training.allocator import reusing_memory
 from bundlerec.training.checkpoints import Checkpoints
 from bundlerec.training.config import TrainConfig
 from bundlerec.training.copies import WeightCopies
@@ -43,7 +44,8 @@ class Recipe(NamedTuple):
     """What validation chose in an earlier run, for one that has none."""
 
     phases: list[str]  # of each epoch
-    reranker: dict[str, Tensor]  # its tensors, if the model has one
+    kept: dict[str, Tensor]  # what was fitted on validation, such as a re-ranker
+    orders: "Recipe | None" = None  # the same for the order model
 
 
 class Exported(NamedTuple):
@@ -76,8 +78,11 @@ class Loop:
         prepared: PreparedDataset,
         folder: Path,
         recipe: Recipe | None,
+        carts: Task | None = None,
     ) -> None:
-        self._config, self._learner, self._scratch = config, learner, folder / SCRATCH_FOLDER
+        """It validates on held-out bundles, or on `carts` if they are given."""
+        self._config, self._learner = config, learner
+        self._scratch = folder.parent / SCRATCH_FOLDER / folder.name if carts else folder / SCRATCH_FOLDER
         self.checkpoints = Checkpoints(folder / CHECKPOINT_FOLDER, learner.world)
         self._world, self._phases = learner.world, learner.model.phases
         if learner.model.stream not in prepared.streams:
@@ -90,12 +95,11 @@ class Loop:
             self._shards.records, self._batch_size * (config.epoch_steps or sys.maxsize)
         )
         self._dataset, self._recipe = prepared.dataset, recipe
-        self._valid = task_of(prepared.dataset, "valid", config, config.valid_users)
+        self._valid = carts or task_of(prepared.dataset, "valid", config, config.valid_users)
         # Where the held-out pairs are mostly new bundles, a model that ranks those below the old ones scores
-        # zero
-        # at every epoch. How well it ranks them among themselves then still tells the epochs apart.
-        unsold, ground_truth = prepared.dataset.interactions.never_bought, self._valid.ground_truth
-        self._new_bundles = unsold if unsold[ground_truth.indices].sum() > ground_truth.pairs / 2 else None
+        # zero at every epoch. How well it ranks them among themselves then still tells the epochs apart.
+        unsold, wanted = prepared.dataset.interactions.never_bought, self._valid.ground_truth.indices
+        self._new_bundles = unsold if not carts and unsold[wanted].sum() > len(wanted) / 2 else None
         self._copies = WeightCopies(learner)
 
         stored = self.checkpoints.load(state := self._state())
@@ -127,11 +131,16 @@ class Loop:
         workers = usual_workers(self._world) if workers is None else workers
         if workers:
             log.info("%d loader workers for each rank", workers)
-        with closing(
-            Loader(self._learner, self._shards, self._batch_size, self._config.seed, workers)
-        ) as loader:
-            self._run_epochs(loader, curves, stop)
-        self._save_if_due(curves, stop, True)
+        try:
+            with stop.deferred(), reusing_memory():
+                loader = Loader(self._learner, self._shards, self._batch_size, self._config.seed, workers)
+                with closing(loader):
+                    self._run_epochs(loader, curves, stop)
+                self._save_if_due(curves, stop, True)
+        except DivergedError as error:
+            saved, rate = self.checkpoints.saved(), "orders.lr" if self._valid.carts else "model.lr"
+            kept = f"The last good checkpoint is {saved[-1]}" if saved else "No checkpoint was saved"
+            raise DivergedError(f"{error}, so training stopped. {kept}. Try a lower {rate}") from error
         self._copies.restore_best()
         del self._copies  # twice the tables, which the final export has use for
 
@@ -153,15 +162,17 @@ class Loop:
         """Unless it is for `everyone`, it can score only the validation users, and only as known users."""
         task, world = self._valid, self._world
         users = None if everyone else np.flatnonzero(task.ground_truth.lengths)
-        tensors, files = self._learner.export(self._dataset.interactions, self._scratch, users)
+        tensors, files = self._learner.export(
+            self._dataset.training if task.carts else self._dataset.interactions, self._scratch, users
+        )
         scorer = SavedModel(self._learner.config, tensors, self._dataset, world.device).scorer(
             task.interactions
         )
         if self._recipe:
-            tensors |= under(RERANKER, self._recipe.reranker)
+            tensors |= self._recipe.kept
         elif scorer.reranker:
             fitting, task = split_validation(task)
-            scorer.reranker.fit(fitting_examples(scorer, fitting, world), final=everyone)
+            scorer.reranker.fit(fitting_examples([scorer], fitting, world)[0], final=everyone)
             tensors |= under(RERANKER, scorer.reranker.state())
         return Exported(tensors, files, scorer, task)
 

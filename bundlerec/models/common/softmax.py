@@ -77,7 +77,11 @@ def sampled_logits(queries: Tensor, vectors: Tensor, log_weights: Tensor) -> Ten
 
 
 def sampled_softmax_loss(
-    positives: Tensor, sample: Tensor, owners: Tensor | None = None, rivals: bool = False
+    positives: Tensor,
+    sample: Tensor,
+    owners: Tensor | None = None,
+    rivals: bool = False,
+    weights: Tensor | None = None,
 ) -> Loss:
     """Cross-entropy of each positive against its query's sample.
 
@@ -86,10 +90,12 @@ def sampled_softmax_loss(
         sample: [Q, S], from `sampled_logits`.
         owners: [P], the query of each positive. None if each query has one, in order.
         rivals: Whether a query's other positives are in the softmax too.
+        weights: [P], with `rivals`: how much each counts. One of weight 0 is only a rival.
     """
     log_rest = log_sum_exp(sample)[:, 0]
     if not rivals or owners is None:
         return Loss(F.softplus(rows_at(log_rest, owners) - positives).sum(), len(positives))
     peak = log_rest.detach().scatter_reduce(0, owners, positives.detach(), "amax")
     log_total = (log_rest - peak).exp().index_add(0, owners, (positives - peak[owners]).exp()).log() + peak
-    return Loss((log_total.index_select(0, owners) - positives).sum(), len(positives))
+    losses = log_total.index_select(0, owners) - positives
+    return Loss((losses if weights is None else losses * weights).sum(), len(positives))

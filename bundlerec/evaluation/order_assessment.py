@@ -1,0 +1,114 @@
+"""Fitting the order model on validation, and measuring it beside its baselines."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bundlerec.data.dataset import HELD_OUT, AsOf, Dataset
+from bundlerec.data.order_log import OrderLog
+from bundlerec.evaluation.carts import KINDS_OF_TASK, ORDER_MONITOR, Kind, order_task
+from bundlerec.evaluation.evaluator import Evaluator
+from bundlerec.evaluation.fitting import fitting_examples
+from bundlerec.evaluation.task import Task
+from bundlerec.models.common.exported import under
+from bundlerec.models.orders.config import OrdersConfig
+from bundlerec.models.orders.counting import counted, ease, gram_of_best_sellers
+from bundlerec.models.orders.item_scorer import ItemScorer
+from bundlerec.models.orders.parts import (
+    TREES_WITHOUT_GENERATOR,
+    OrderScorers,
+    setting_name,
+)
+from bundlerec.models.orders.signals import BASELINES, Baseline, Signals
+from bundlerec.parallel.world import World
+from bundlerec.protocol import EvaluationConfig
+from bundlerec.ranking.scorer import RERANKER
+
+# Few orders are each asked with several carts, towards this many questions.
+FITTING_CARTS, MAX_DRAWS = 6000, 8
+TUNING_ORDERS = 800
+
+
+def _score(metrics: Mapping[str, float]) -> float:
+    return sum(metrics[name] for name in ORDER_MONITOR)
+
+
+def _tuned(signals: Signals, gram: Tensor, tasks: Mapping[Kind, Task], world: World) -> dict[str, Tensor]:
+    """Each baseline's best setting. It leaves EASE's best weights in `signals`."""
+    chosen = {}
+    for kind, task in tasks.items():
+        first = task.ground_truth.row_ids() < TUNING_ORDERS
+        evaluator = Evaluator(task._replace(ground_truth=task.ground_truth.keep(first), cutoffs=[10]), world)
+        for name, values in BASELINES.items():
+            if (key := setting_name(name, kind == "cart")) in chosen:
+                continue
+            best = -1.0
+            for value in values:
+                if name == "ease":
+                    before, signals.counts["ease"] = signals.counts["ease"], ease(gram, value)
+                if (score := _score(evaluator.measure(Baseline(signals, name, value)))) > best:
+                    best, chosen[key] = score, torch.tensor(float(value))
+                elif name == "ease":  # it has one peak, and each try takes seconds
+                    signals.counts["ease"] = before
+                    break
+    return chosen
+
+
+def fit_orders(
+    config: OrdersConfig,
+    dataset: Dataset,
+    tensors: dict[str, Tensor],
+    protocol: EvaluationConfig,
+    world: World,
+) -> OrderScorers:
+    """Add the baselines' settings and the re-rankers to `tensors`. Returns the scorers as of validation."""
+    before = dataset.at("valid")
+    orders = OrderLog.of(before)
+    gram = gram_of_best_sellers(orders)
+    signals = Signals(before, counted(orders, None, gram))
+    tasks = {kind: order_task(dataset, before, "valid", kind, protocol, "fitting") for kind in KINDS_OF_TASK}
+    tensors |= _tuned(signals, gram[1], tasks, world)
+
+    evidence = sum(len(task.ground_truth) for task in tasks.values())
+    draws = int(np.clip(round(FITTING_CARTS / max(len(tasks["cart"].ground_truth), 1)), 1, MAX_DRAWS))
+    tasks["cart"] = order_task(dataset, before, "valid", "cart", protocol, "fitting", draws)
+    scorers = OrderScorers(config, before, tensors, signals)
+    fitted = {RERANKER: scorers.generator} if scorers.generator else {}
+    ranked = {
+        name: ItemScorer(config, signals, generator)
+        for name, generator in (fitted | {TREES_WITHOUT_GENERATOR: None}).items()
+    }
+    examples = [fitting_examples(list(ranked.values()), task, world) for task in tasks.values()]
+    for (name, scorer), found in zip(ranked.items(), zip(*examples, strict=True), strict=True):
+        scorer.reranker.fit([part for parts in found for part in parts], evidence=evidence)
+        tensors |= under(name, scorer.reranker.state())
+    return scorers
+
+
+def assess_orders(
+    scorers_at: Callable[[AsOf], OrderScorers], dataset: Dataset, protocol: EvaluationConfig, world: World
+) -> dict[str, Any]:
+    """For each question: every ranker's metrics, the number of orders asked, and the best on validation.
+
+    The validation figures are of the orders that the re-ranker and the baselines were not fitted on.
+    """
+    results: dict[Kind, Any] = {kind: {"orders": {}, "rankers": {}} for kind in KINDS_OF_TASK}
+    for split in HELD_OUT:
+        scorers = scorers_at(split)  # type: ignore[arg-type]
+        for kind, found in results.items():
+            part: Any = "measured" if split == "valid" else "all"
+            task = order_task(dataset, scorers.interactions, split, kind, protocol, part)
+            found["orders"][split] = len(task.ground_truth)
+            measured = Evaluator(task, world).measure_each(
+                [scorers.scorer(name, kind == "cart") for name in scorers.names()]
+            )
+            for name, metrics in zip(scorers.names(), measured, strict=True):
+                found["rankers"].setdefault(name, {})[split] = metrics
+    for found in results.values():
+        found["best_on_validation"] = max(
+            ["model", *BASELINES], key=lambda name: _score(found["rankers"][name]["valid"])
+        )
+    return {kind: found for kind, found in results.items() if all(found["orders"].values())}

@@ -1,0 +1,179 @@
+"""The `propose` verb: a varied shortlist of bundles for the whole shop, each with its evidence."""
+
+import hashlib
+import logging
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import scipy.sparse as sp
+import torch
+
+from bundlerec.data.csr import Csr
+from bundlerec.data.dataset import Dataset
+from bundlerec.data.order_log import DAY, OrderLog, order_contents
+from bundlerec.data.vocabulary import Vocabulary
+from bundlerec.errors import UserError
+from bundlerec.models.orders.parts import OrderScorers
+from bundlerec.randomness import uniform
+from bundlerec.ranking.query import Query
+from bundlerec.ranking.topk import chunks
+from bundlerec.requests import ProposeRequest
+from bundlerec.serving.completion import allowed_items
+from bundlerec.serving.itemsets import Continuations, Holders, covering, grown
+from bundlerec.serving.offer import known_rows, rows_of
+from bundlerec.serving.output import TEXT, titled
+
+log = logging.getLogger(__name__)
+
+HALF_LIFE_DAYS, HELD_OUT_SHARE, REPEAT_WORTH = 21, 0.1, 0.2
+# These bound the search: the latest orders, their best sellers, and the sets kept from each source.
+SEARCHED_ORDERS, SEARCHED_ITEMS, FREQUENT_SETS, GENERATED_SETS = 200_000, 1000, 3000, 600
+LEAST_WEIGHT = 0.01  # of an order, against the latest
+
+
+def _divided(dataset: Dataset, request: ProposeRequest) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers of the orders that choose the bundles, and of those that only test them."""
+    events: Any = dataset.events
+    orders = np.arange(len(events))
+    if request.users is not None:
+        orders = orders[np.isin(events.users, known_rows(dataset.ids["user"], "users", request.users))]
+        if not len(orders):
+            raise UserError("none of users= has an order")
+    if request.history == "train":
+        held = orders >= dataset.orders_of("valid").start
+    else:
+        held = (uniform("held out", orders) < HELD_OUT_SHARE) & (len(orders) * HELD_OUT_SHARE > 1)
+    if held.all():
+        raise UserError("no order is left to go by: leave out history=train")
+    return orders[~held], orders[held]
+
+
+def _generated(scorers: OrderScorers, searched: np.ndarray, shares: np.ndarray) -> Continuations:
+    """By the generator's probabilities, times how well the set's weakest item sells."""
+    generator: Any = scorers.generator
+
+    @torch.no_grad()
+    def continuations(sets: np.ndarray) -> np.ndarray:
+        carts, parts = Csr.from_padded(searched[sets], scorers.interactions.items), []
+        for rows in chunks(np.arange(len(sets)), carts.columns):
+            query = Query.for_users(np.full(len(rows), -1), scorers.interactions, carts[rows])
+            parts.append(generator.scores(query).cpu()[:, searched].exp().numpy())
+        return np.vstack(parts) * shares[sets].min(1, keepdims=True)
+
+    return continuations
+
+
+def _evidence(orders: Csr, users: np.ndarray, sets: np.ndarray) -> dict[str, Any]:
+    items, local = np.unique(sets, return_inverse=True)
+    holders, local = Holders(orders, items), local.reshape(sets.shape)
+    found = Csr.from_scipy(holders.of(local))
+    buyers = users[found.indices]
+    customers = Csr.from_pairs(
+        found.row_ids()[buyers >= 0], buyers[buyers >= 0], (len(sets), users.max(initial=0) + 1)
+    )
+    counts = found.lengths.astype(np.int64)
+    return {
+        "orders": counts,
+        "lift": holders.lift(local, counts).round(1),
+        "customers": customers.lengths.astype(np.int64),
+    }
+
+
+def _chosen(
+    scorers: OrderScorers,
+    orders: Csr,
+    weights: np.ndarray,
+    allowed: np.ndarray,
+    include: np.ndarray,
+    request: ProposeRequest,
+) -> tuple[np.ndarray, list[str]]:
+    """The bundles [count, size], and the source of each."""
+    sales, relevant = weights @ orders.to_scipy(), weights
+    if len(include):  # their companions, and not the shop's best sellers, are worth the search
+        relevant = weights * (0.001 + orders.among(np.sort(include)).lengths)
+    merit = relevant @ orders.to_scipy() / weights.sum()
+    generates = request.ranker == "model" and scorers.generator is not None
+    if generates and len(include):
+        query = Query.for_users(
+            np.array([-1]), scorers.interactions, Csr.from_padded(include[None], len(allowed))
+        )
+        merit = merit + scorers.generator.scores(query)[0].exp().cpu().numpy()  # type: ignore[union-attr]
+    best = np.argsort(-merit * allowed, kind="stable")[
+        : min(SEARCHED_ITEMS, np.count_nonzero(merit * allowed))
+    ]
+    searched = np.union1d(best, include)
+    holders = Holders(orders, searched)
+    seeds = np.searchsorted(searched, include[None] if len(include) else best[:, None])
+    weighted = (sp.diags_array(weights) @ holders.by_order).tocsr()
+
+    kits = scorers.interactions.bundle_item
+    existing = {
+        tuple(kit)
+        for kit in kits[np.flatnonzero(kits.lengths == request.size)]
+        .indices.reshape(-1, request.size)
+        .tolist()
+    }
+    most = max(FREQUENT_SETS, 4 * request.count)
+    found = {
+        "frequent set": grown(
+            seeds, request.size, lambda sets: (holders.of(sets) @ weighted).toarray(), most, 6
+        )
+    }
+    if generates:
+        continuations = _generated(scorers, searched, sales[searched] + 1e-3)
+        found["generator"] = grown(
+            seeds[: GENERATED_SETS // 3], request.size, continuations, max(GENERATED_SETS, request.count), 3
+        )
+    sources: dict[tuple[int, ...], str] = {}
+    for source, sets in found.items():
+        for bundle in map(tuple, np.sort(searched[sets], 1).tolist()):
+            if bundle not in existing:
+                sources[bundle] = "both" if bundle in sources else source
+    candidates, names = np.array(list(sources), int).reshape(-1, request.size), list(sources.values())
+    rows = list(
+        covering(holders.of(np.searchsorted(searched, candidates)), weights, request.count, REPEAT_WORTH)
+    )
+    return candidates[rows], [names[row] for row in rows]
+
+
+def proposals(
+    dataset: Dataset, scorers: OrderScorers, items: Vocabulary, request: ProposeRequest
+) -> pa.Table:
+    include = np.unique(rows_of(items, "include", request.include))
+    rows_of(items, "exclude", request.exclude)
+    allowed = allowed_items(items, None, [*request.exclude, *request.unavailable])
+    if len(include) >= request.size or not allowed[include].all():
+        raise UserError(
+            f"include= must name fewer than size={request.size} items, and none that is ruled out"
+        )
+    events: Any = dataset.events
+    contents = order_contents(events.items, events.bundles, scorers.interactions.bundle_item)
+    choosing, held = _divided(dataset, request)
+
+    timed = OrderLog.of(scorers.interactions).timed
+    days = (events.timestamps[choosing].max() - events.timestamps[choosing]) / DAY * timed
+    weights = (0.5 ** (days / HALF_LIFE_DAYS) + LEAST_WEIGHT).astype(np.float32)[-SEARCHED_ORDERS:]
+    sets, sources = _chosen(
+        scorers, contents[choosing[-SEARCHED_ORDERS:]], weights, allowed, include, request
+    )
+    if len(sets) < request.count:
+        log.warning("the orders support only %d such bundles", len(sets))
+
+    facts = {"source": pa.array(sources, TEXT)}
+    mine = contents.among(used := np.unique(sets))
+    local = np.searchsorted(used, sets)
+    facts |= _evidence(mine[choosing], events.users[choosing], local)
+    facts["price"] = scorers.interactions.features_of_items().prices[sets].sum(1, dtype=float).round(2)
+    facts |= {f"held_out_{name}": v for name, v in _evidence(mine[held], events.users[held], local).items()}
+    bundle = np.repeat(np.arange(len(sets)), request.size)
+    # Named for their items, so that a name is the same in every list and is no SKU of the shop.
+    skus = np.array(items.ids_of(sets.ravel()).to_pylist(), object).reshape(sets.shape)
+    names = [f"kit-{hashlib.sha256(repr(sorted(row)).encode()).hexdigest()[:8]}" for row in skus]
+    columns = {
+        "bundle": pa.array(names, TEXT).take(bundle),
+        "position": np.tile(np.arange(1, request.size + 1, dtype=np.int32), len(sets)),
+        "item": items.ids_of(sets.ravel()),
+        **{name: pa.array(values, from_pandas=True).take(bundle) for name, values in facts.items()},
+    }
+    return pa.table(columns | titled(items, sets.ravel()))
