@@ -19,6 +19,7 @@ import numpy as np
 
 import bundlerec
 from benchmarks.order_protocols import amazon_titles, online_retail, reach_and_lift, recall_and_ndcg, tafeng
+from benchmarks.plots import draw_orders
 from benchmarks.support import Targets
 from bundlerec.requests import OrderRanker
 
@@ -68,6 +69,9 @@ def main():
     parser.add_argument("--tuning", action="store_true")
     parser.add_argument("--text-encoder")
     parser.add_argument("--folder", type=Path, help="keeps the runs")
+    parser.add_argument(
+        "--plot", type=Path, help="draws online-retail's figures, as in docs/plots/orders.png"
+    )
     options, targets = parser.parse_args(), Targets()
     logging.getLogger("bundlerec").setLevel(logging.ERROR)
     for name in options.only:
@@ -86,6 +90,12 @@ def main():
             print(f"| {key[1]} | {key[2]} | {means[0]:.4f} | {spread:.4f} | {means[1]:.4f} |", flush=True)
             for mean, least in zip(means, () if options.tuning else TARGETS.get(key, ()), strict=False):
                 targets.check(", ".join(key), mean, least)
+        if options.plot and name == "online-retail":
+            recalls = {
+                title: {key[2]: np.mean(values, 0)[0] for key, values in found.items() if key[1] == question}
+                for question, title in {"cart": "Completing a cart", "next order": "The next order"}.items()
+            }
+            draw_orders(recalls, options.plot)
     targets.finish()
 
 

@@ -29,3 +29,25 @@ def draw_plots(results, folder):
     figure.legend(loc="outside upper center", ncols=len(trials.YOUSHU), frameon=False)
     folder.mkdir(exist_ok=True)
     figure.savefig(folder / "youshu.png", dpi=100)
+
+
+def draw_orders(recalls, file):
+    """`recalls` has, for each title, each ranker's Recall@10."""
+    figure = Figure(figsize=(9, 2.9), layout="constrained")
+    for axes, (title, found) in zip(
+        figure.subplots(1, len(recalls), sharex=True), recalls.items(), strict=True
+    ):
+        names = sorted(found, key=found.get)
+        colours = [
+            "#1f5fbf" if name == "model" else "#9dbbe6" if "generator" in name else "#b9bfc9"
+            for name in names
+        ]
+        bars = axes.barh(
+            [name.replace("model", "bundlerec") for name in names],
+            [found[name] for name in names],
+            color=colours,
+        )
+        axes.bar_label(bars, fmt="%.3f", padding=3)
+        axes.set(title=title, xlabel="Recall@10 on later orders", xmargin=0.15)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(file, dpi=110)

@@ -24,6 +24,9 @@ Out = Annotated[PathName | None, Field(description="a .csv, .parquet or .jsonl f
 Users = Annotated[Ids | None, Field(description="your own ids; by default all users")]
 Count = Annotated[int, Field(gt=0, le=MAX_K, description="rows for each")]
 Repeats = Annotated[bool | None, Field(description="also offer what a user has; by default as in training")]
+MaxDrop = Annotated[
+    float, Field(ge=0, le=1, description="keep the table in out if more than this share of its rows is lost")
+]
 Titles = Annotated[dict[Id, str], Field(description="new products, as {sku: title}, with no retraining")]
 Unavailable = Annotated[Ids, Field(description="SKUs not to offer; unknown ones are passed over")]
 OrderRanker = Literal[
@@ -116,9 +119,7 @@ class RecommendRequest(Request):
     ranker: Literal["model", "popularity", "overlap"] = Field(
         "model", description="or a baseline: popularity, overlap"
     )
-    max_drop: float = Field(
-        1.0, ge=0, le=1, description="keep the table in out if more than this share of its rows is lost"
-    )
+    max_drop: MaxDrop = 1.0
     titles: dict[Id, str] = Field(
         {}, description="of new bundles whose items are not given, or of their new items"
     )
@@ -164,6 +165,7 @@ class CompleteRequest(Request):
     repeats: Repeats = None
     ranker: OrderRanker = Field("model", description="or a baseline, such as ease or 'buy again'")
     history: History = "all"
+    max_drop: MaxDrop = 1.0
 
 
 class ProposeRequest(Request):

@@ -6,6 +6,7 @@
 # The arguments are a working folder, the table to replace, and the settings of `bundlerec import`.
 #
 # TRAIN_SETTINGS, RECOMMEND_SETTINGS   more words for those verbs, such as "k=10 unavailable=@gone.txt"
+# PUBLISH=complete                     publish each customer's next order, as a shop with no bundles must
 # WARM_START=true                      start from the last good night's run, where that can be done
 # MAX_DROP=0.2                         the share by which the data or the table may shrink in one night
 #
@@ -46,7 +47,7 @@ fi
 on_this_node check "run=$night/run" ${last_good:+"against=$last_good"} "$limit"
 BUNDLEREC_CACHE=$night/cache on_nodes refit "${placement[@]}" "run=$night/run" "out=$night/refit"
 # The table takes its name only once it is whole.
-on_nodes recommend "${recommending[@]}" "run=$night/refit" "out=$table" "$limit"
+on_nodes "${PUBLISH:-recommend}" "${recommending[@]}" "run=$night/refit" "out=$table" "$limit"
 ln -sfn "job-$SLURM_JOB_ID" "$work/latest"
 rm -rf "$night/cache"
 echo "published $table" >&2

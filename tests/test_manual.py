@@ -1,4 +1,4 @@
-"""The manual's examples, with a small shop standing in for Youshu and one epoch for a whole run.
+"""The manual's examples, with small shops standing in for the public data, and one epoch for a whole run.
 
 The tutorial and the page on adding a model have tests of their own. So have torchrun and SLURM, whose lines
 here are held to naming files and verbs that exist.
@@ -14,6 +14,7 @@ import bundlerec
 from bundlerec.cli import VERBS
 from bundlerec.data.generated import ShopShape, generate_shop
 from tests.support import ROOT, write_benchmark_files
+from tests.test_orders import LINES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TESTED_ELSEWHERE = ("tutorial", "adding-a-model")
@@ -44,6 +45,7 @@ def test_the_examples_run(page, cli, tmp_path, monkeypatch):
     write_benchmark_files(generate_shop(SHOP), tmp_path / "named/youshu")
     monkeypatch.setenv("BUNDLEREC_DATA", str(tmp_path / "named"))
     monkeypatch.chdir(tmp_path)
+    LINES.to_csv("orders.csv.gz", index=False)
     for program, *words in commands(page):
         if program == "bundlerec":
             status, _, err = cli(*shortened(words))

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib.util import find_spec
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ import torch
 
 import bundlerec
 from bundlerec import UserError
-from tests.support import metrics_of, weights_of
+from tests.support import metrics_of, need, weights_of
 
 THEMES = ("tea", "garden", "party", "bath", "desk", "winter")
 NOUNS = ("pot", "tray", "box", "sign", "lamp", "bag", "jar", "mat")
@@ -114,6 +115,8 @@ def test_a_table_of_carts_equals_the_carts_one_by_one(model, tmp_path, cli, fold
         model.complete([], k=3),
     ]
     assert list(found.cart) == [*"bbbaaaccc"] and list(found.item) == [i for one in alone for i in items(one)]
+    with pytest.raises(UserError, match="was kept"):
+        model.complete(["tea0"], k=3, out=tmp_path / "o.csv", max_drop=0.2)
     for text, message in {
         "cart,item,user\na,tea0,c1\na,tea1,c2": "more than one user",
         "item\ntea0": "no cart",
@@ -216,3 +219,20 @@ def test_what_cannot_be_learned_is_refused(folder, run, tmp_path):
         trained(tmp_path, order_lines(orders=60))
     with pytest.raises(UserError, match="has not learned from orders"):
         bundlerec.complete(run)
+
+
+@pytest.mark.slow
+def test_a_text_encoder_in_a_folder_gives_vectors_to_old_and_new_products(tmp_path):
+    need(find_spec("sentence_transformers"), "needs the extra text")
+    from sentence_transformers import SentenceTransformer, models
+
+    SentenceTransformer(modules=[models.BoW([*THEMES, *NOUNS])]).save(str(tmp_path / "encoder"))
+    model = trained(tmp_path, tables={"text_encoder": str(tmp_path / "encoder")})
+    vectors, rows = (
+        model.dataset.features["item"].vectors,
+        model.dataset.ids["item"].rows_of(["tea0", "tea1", "bath2"]),
+    )
+    np.testing.assert_allclose(vectors[rows] @ vectors[rows[0]], [1, 0.5, 0], atol=1e-6)
+    assert all(
+        item.startswith("bath") for item in items(model.complete(["new"], k=3, titles={"new": "bath"}))
+    )

@@ -8,6 +8,8 @@ import bundlerec
 from tests.cluster import started_cluster, wait_until
 from tests.support import assert_same_run, metrics_of, need_distributed
 
+pytestmark = pytest.mark.slow
+
 TWO_NODES = ["--nodes=2"]
 
 

@@ -37,7 +37,7 @@ def run_chapter(number, folder):
 @pytest.fixture(scope="module")
 def walked(tmp_path_factory, restore_logging):
     folder = tmp_path_factory.mktemp("tutorial")
-    for command, (status, _, err) in run_chapter(1, folder).items():
+    for command, (status, _, err) in run_chapter(2, folder).items():
         assert status == 0, f"{command}\n{err}"
     restore_logging()
     return folder
@@ -171,7 +171,7 @@ def test_titles_and_ids_stay_text(walked, tmp_path):
 
 def test_the_real_export_gets_a_reason_and_no_figure(tmp_path, restore_logging):
     shutil.copytree(public_data("electronic-csv"), tmp_path / "electronic-csv")
-    imported, inspected, trained, rule, served = run_chapter(2, tmp_path).values()
+    imported, inspected, trained, rule, served = run_chapter(3, tmp_path).values()
     restore_logging()
     assert [result[0] for result in (imported, inspected, trained, rule, served)] == [0, 0, 2, 0, 0]
     for text in (imported[1], inspected[1], trained[2], rule[1]):
@@ -179,3 +179,18 @@ def test_the_real_export_gets_a_reason_and_no_figure(tmp_path, restore_logging):
     assert [run.name for run in (tmp_path / "runs").iterdir()] == ["overlap"]
     assert "test" not in json.loads((tmp_path / "runs/overlap/metrics.json").read_text())
     assert bundlerec.check(tmp_path / "runs/overlap")
+
+
+@pytest.mark.slow
+def test_the_real_orders_go_live_and_beat_every_baseline(tmp_path, restore_logging):
+    shutil.copy(public_data("online-retail") / "orders.csv.gz", tmp_path)
+    results = run_chapter(1, tmp_path)
+    restore_logging()
+    assert {command: err for command, (status, _, err) in results.items() if status} == {}
+    for found in metrics_of(tmp_path / "runs/shop")["orders"].values():
+        recall = {name: of["test"]["recall@10"] for name, of in found["rankers"].items()}
+        assert recall["model"] > max(recall[name] for name in ("buy again", "co-purchase", "ease"))
+    assert "REGENCY" in next(
+        out for command, (_, out, _) in results.items() if command.startswith("complete")
+    )
+    assert len((tmp_path / "kits.csv").read_text().splitlines()) == 1 + 50 * 3

@@ -41,10 +41,9 @@ class Histories(NamedTuple):
     idle_days: np.ndarray
 
     def matrix(self, channel: int) -> sp.csr_array:
-        return sp.csr_array(
-            (self.counts[:, channel], self.items.indices, self.items.indptr),
-            (len(self.items), self.items.columns),
-        )
+        matrix = self.items.to_scipy()
+        matrix.data = np.ascontiguousarray(self.counts[:, channel])
+        return matrix
 
 
 def order_contents(items: Csr, bundles: Csr, contents: Csr) -> Csr:
@@ -119,7 +118,9 @@ class OrderLog:
         summing = sp.csc_array(
             (np.ones(lines.pairs, np.float32), entries, lines.indptr), (len(keys), len(rows))
         )
-        items = Csr(np.searchsorted(keys >> 32, np.arange(len(users) + 1)), keys & 0xFFFFFFFF, lines.columns)
+        items = Csr(
+            np.searchsorted(keys >> 32, np.arange(len(users) + 1)), keys.astype(np.int32), lines.columns
+        )
         return Histories(items, summing @ weights.astype(np.float32), totals, idle)
 
     def orders_from_the_end(self) -> np.ndarray:

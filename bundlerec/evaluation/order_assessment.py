@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bundlerec.data.dataset import HELD_OUT, AsOf, Dataset
 from bundlerec.data.order_log import OrderLog
-from bundlerec.evaluation.carts import KINDS_OF_TASK, ORDER_MONITOR, Kind, order_task
+from bundlerec.evaluation.carts import KINDS_OF_TASK, MAX_SCORES, ORDER_MONITOR, Kind, order_task
 from bundlerec.evaluation.evaluator import Evaluator
 from bundlerec.evaluation.fitting import fitting_examples
 from bundlerec.evaluation.task import Task
@@ -73,7 +73,13 @@ def fit_orders(
     tensors |= _tuned(signals, gram[1], tasks, world)
 
     evidence = sum(len(task.ground_truth) for task in tasks.values())
-    draws = int(np.clip(round(FITTING_CARTS / max(len(tasks["cart"].ground_truth), 1)), 1, MAX_DRAWS))
+    draws = int(
+        np.clip(
+            round(min(FITTING_CARTS, MAX_SCORES // before.items) / max(len(tasks["cart"].ground_truth), 1)),
+            1,
+            MAX_DRAWS,
+        )
+    )
     tasks["cart"] = order_task(dataset, before, "valid", "cart", protocol, "fitting", draws)
     scorers = OrderScorers(config, before, tensors, signals)
     fitted = {RERANKER: scorers.generator} if scorers.generator else {}

@@ -105,6 +105,8 @@ def learn_orders(
     progress = Progress()
     if orders.generator:
         log.info("the generator, on %d orders", prepared.streams["orders"].records)
+        if config.warm_start:
+            log.warning("warm_start= does not reach the generator of orders, which starts afresh")
         limits = {
             "epochs": min(config.epochs, orders.epochs),
             "epoch_steps": min(config.epoch_steps or orders.epoch_steps, orders.epoch_steps),

@@ -62,7 +62,7 @@ def check_replaceable(file: Path, suffix: str) -> None:
 def rows_up_to_rank(out: str | os.PathLike[str], k: int) -> int:
     """How many rows of the table of recommendations in `out`, if there is one, a top `k` would have."""
     file, suffix = Path(out).expanduser(), Path(out).suffix.lower()
-    if not file.is_file() or not _columns(file, suffix).startswith(TABLES[0]):
+    if not file.is_file() or not _columns(file, suffix).startswith(("user,rank,", "cart,rank,")):
         return 0
     from pyarrow import dataset  # slow to import
 

@@ -26,9 +26,9 @@ from bundlerec.serving.output import TEXT, titled
 
 log = logging.getLogger(__name__)
 
-HALF_LIFE_DAYS, HELD_OUT_SHARE, REPEAT_WORTH = 21, 0.1, 0.2
+HALF_LIFE_DAYS, HELD_OUT_SHARE, REPEAT_WORTH = 28, 0.1, 0.25
 # These bound the search: the latest orders, their best sellers, and the sets kept from each source.
-SEARCHED_ORDERS, SEARCHED_ITEMS, FREQUENT_SETS, GENERATED_SETS = 200_000, 1000, 3000, 600
+SEARCHED_ORDERS, SEARCHED_ITEMS, FREQUENT_SETS, GENERATED_SETS = 200_000, 1000, 6000, 600
 LEAST_WEIGHT = 0.01  # of an order, against the latest
 
 

@@ -136,14 +136,7 @@ class Recommender:
             )
 
         schema = ranked_schema("user", "bundle", offer.bundles)
-        before = (
-            self._world.on_main(lambda: rows_up_to_rank(out, request.k))
-            if out and request.max_drop < 1
-            else 0
-        )
-        return self._deliver(
-            schema, len(names), len(offer.bundles), make, out, math.ceil((1 - request.max_drop) * before)
-        )
+        return self._deliver(schema, len(names), len(offer.bundles), make, out, self._least_rows(request))
 
     @takes(GenerateRequest)
     def generate(self, request: GenerateRequest) -> pa.Table | None:
@@ -184,7 +177,9 @@ class Recommender:
                 schema, asked.names.take(part), pipeline.rank(query, request.k, allowed), items
             )
 
-        return self._deliver(schema, len(asked.names), len(items), make, request.out)
+        return self._deliver(
+            schema, len(asked.names), len(items), make, request.out, self._least_rows(request)
+        )
 
     @takes(ProposeRequest)
     def propose(self, request: ProposeRequest) -> pa.Table | None:
@@ -255,6 +250,14 @@ class Recommender:
             return pa.table([ids.take(rows), vectors], schema=schema)
 
         return self._deliver(schema, len(ids), bundles.shape[1], make, request.out)
+
+    def _least_rows(self, request: RecommendRequest | CompleteRequest) -> int:
+        """That a table must have to replace the one in `out`."""
+        if not (out := request.out) or request.max_drop == 1:
+            return 0
+        return math.ceil(
+            (1 - request.max_drop) * self._world.on_main(lambda: rows_up_to_rank(out, request.k))
+        )
 
     def _deliver(
         self,

@@ -34,6 +34,13 @@ def _dense(matrix: sp.sparray) -> Tensor:
     return torch.from_numpy(matrix.toarray()).float()
 
 
+def _scaled(matrix: sp.csr_array, factors: np.ndarray) -> sp.csr_array:
+    """`factors` has one for each entry."""
+    return sp.csr_array(
+        ((matrix.data * factors).astype(np.float32), matrix.indices, matrix.indptr), matrix.shape
+    )
+
+
 class Signals:
     """Each method takes `sets`, a sparse [N, I] of weights such as a cart's, and gives scores [N, I]."""
 
@@ -53,14 +60,12 @@ class Signals:
         }
 
     def co_purchase(self, sets: sp.csr_array, power: float = 0.5) -> Tensor:
-        own, other = (reciprocal(self._support, p).astype(np.float32) for p in (1 - power, power))
-        return _dense(sets @ sp.diags_array(own) @ self._neighbours).mul_(torch.from_numpy(other))
+        together = _scaled(sets, reciprocal(self._support[sets.indices], 1 - power)) @ self._neighbours
+        return _dense(_scaled(together, reciprocal(self._support[together.indices], power)))
 
     def confidence(self, sets: sp.csr_array, shrinkage: float = 2) -> Tensor:
         """Summed over the rules from each item of the set."""
-        return _dense(
-            sets @ sp.diags_array(reciprocal(self._support + shrinkage).astype(np.float32)) @ self._neighbours
-        )
+        return _dense(_scaled(sets, reciprocal(self._support[sets.indices] + shrinkage)) @ self._neighbours)
 
     def ease(self, sets: sp.csr_array) -> Tensor:
         ids = self.counts["ease_items"]
