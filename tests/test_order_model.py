@@ -148,3 +148,17 @@ def test_a_simulated_device_equals_the_cpu(alone, tmp_path):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         assert process.submit(_on_a_device, alone / "data", tmp_path / "run").result() == 1
     assert_alike(tmp_path / "run", alone / "run")
+
+
+def test_the_test_orders_change_nothing_that_is_measured(tmp_path):
+    other, cut = order_lines(3), CUTS["test_from"]
+    for name, later in {"a": LINES, "b": other}.items():
+        lines = pd.concat([LINES[LINES.date < cut], later[later.date >= cut]])
+        bundlerec.import_data(orders=lines, **CUTS, out=tmp_path / f"{name}-data")
+        bundlerec.train(**BRIEF | {"epochs": 1}, data=tmp_path / f"{name}-data", out=tmp_path / name)
+    for trees, same in {"orders.reranker.trees.txt": True, "orders.now.reranker.trees.txt": False}.items():
+        assert (len({(tmp_path / name / "model" / trees).read_text() for name in "ab"}) == 1) == same
+    a, b = (
+        bundlerec.complete(tmp_path / name, items=["tea0"], users=["c6"], history="train") for name in "ab"
+    )
+    assert a == b

@@ -170,7 +170,9 @@ def test_proposals_keep_to_their_rules_and_go_back_in_as_new_bundles(model, fold
 
 def test_a_refit_keeps_the_trees_as_text(folder, tmp_path):
     bundlerec.refit(run=folder / "run", out=tmp_path / "live", **{"parallel.workers": 0})
-    source, live = (run / "model/orders.reranker.trees.txt" for run in (folder / "run", tmp_path / "live"))
+    source, live = (
+        run / "model/orders.now.reranker.trees.txt" for run in (folder / "run", tmp_path / "live")
+    )
     assert source.read_text() == live.read_text() and live.read_text().startswith("tree\n")
     assert set(items(bundlerec.complete(tmp_path / "live", items=["tea0"], k=2))) == {"tea1", "tea2"}
 

@@ -18,6 +18,7 @@ from bundlerec.models.orders.config import OrdersConfig
 from bundlerec.models.orders.counting import counted, ease, gram_of_best_sellers
 from bundlerec.models.orders.item_scorer import ItemScorer
 from bundlerec.models.orders.parts import (
+    AS_OF_NOW,
     TREES_WITHOUT_GENERATOR,
     OrderScorers,
     setting_name,
@@ -28,7 +29,7 @@ from bundlerec.protocol import EvaluationConfig
 from bundlerec.ranking.scorer import RERANKER
 
 # Few orders are each asked with several carts, towards this many questions.
-FITTING_CARTS, MAX_DRAWS = 6000, 8
+FITTING_CARTS, MAX_DRAWS = 4000, 8
 TUNING_ORDERS = 800
 
 
@@ -57,14 +58,47 @@ def _tuned(signals: Signals, gram: Tensor, tasks: Mapping[Kind, Task], world: Wo
     return chosen
 
 
+def _rerankers(scorers: OrderScorers) -> dict[str, ItemScorer]:
+    """Not yet fitted, by the prefix of their trees."""
+    generators = ({RERANKER: scorers.generator} if scorers.generator else {}) | {
+        TREES_WITHOUT_GENERATOR: None
+    }
+    return {
+        name: ItemScorer(scorers.config, scorers.signals, generator) for name, generator in generators.items()
+    }
+
+
+def _examples(
+    scorers: OrderScorers, dataset: Dataset, split: str, protocol: EvaluationConfig, world: World
+) -> tuple[dict[str, list[Any]], int]:
+    """For each re-ranker, what it learns from a split's orders. Also how many orders were asked."""
+    before, ranked = scorers.interactions, _rerankers(scorers)
+    part: Any = "fitting" if split == "valid" else "all"
+    carts, next_orders = (order_task(dataset, before, split, kind, protocol, part) for kind in KINDS_OF_TASK)
+    evidence = len(carts.ground_truth) + len(next_orders.ground_truth)
+    wanted = min(FITTING_CARTS, MAX_SCORES // before.items)
+    draws = int(np.clip(round(wanted / max(len(carts.ground_truth), 1)), 1, MAX_DRAWS))
+    tasks = order_task(dataset, before, split, "cart", protocol, part, draws), next_orders
+    of_carts, of_next = (fitting_examples(list(ranked.values()), task, world) for task in tasks)
+    return {name: of_carts[n] + of_next[n] for n, name in enumerate(ranked)}, evidence
+
+
+def _fitted(scorers: OrderScorers, examples: Mapping[str, list[Any]], evidence: int) -> dict[str, Tensor]:
+    trees: dict[str, Tensor] = {}
+    for name, scorer in _rerankers(scorers).items():
+        scorer.reranker.fit(examples[name], evidence=evidence)
+        trees |= under(name, scorer.reranker.state())
+    return trees
+
+
 def fit_orders(
     config: OrdersConfig,
     dataset: Dataset,
     tensors: dict[str, Tensor],
     protocol: EvaluationConfig,
     world: World,
-) -> OrderScorers:
-    """Add the baselines' settings and the re-rankers to `tensors`. Returns the scorers as of validation."""
+) -> None:
+    """Add the baselines' settings and the re-rankers to `tensors`."""
     before = dataset.at("valid")
     orders = OrderLog.of(before)
     gram = gram_of_best_sellers(orders)
@@ -72,26 +106,19 @@ def fit_orders(
     tasks = {kind: order_task(dataset, before, "valid", kind, protocol, "fitting") for kind in KINDS_OF_TASK}
     tensors |= _tuned(signals, gram[1], tasks, world)
 
-    evidence = sum(len(task.ground_truth) for task in tasks.values())
-    draws = int(
-        np.clip(
-            round(min(FITTING_CARTS, MAX_SCORES // before.items) / max(len(tasks["cart"].ground_truth), 1)),
-            1,
-            MAX_DRAWS,
-        )
-    )
-    tasks["cart"] = order_task(dataset, before, "valid", "cart", protocol, "fitting", draws)
+    del gram
     scorers = OrderScorers(config, before, tensors, signals)
-    fitted = {RERANKER: scorers.generator} if scorers.generator else {}
-    ranked = {
-        name: ItemScorer(config, signals, generator)
-        for name, generator in (fitted | {TREES_WITHOUT_GENERATOR: None}).items()
-    }
-    examples = [fitting_examples(list(ranked.values()), task, world) for task in tasks.values()]
-    for (name, scorer), found in zip(ranked.items(), zip(*examples, strict=True), strict=True):
-        scorer.reranker.fit([part for parts in found for part in parts], evidence=evidence)
-        tensors |= under(name, scorer.reranker.state())
-    return scorers
+    examples, evidence = _examples(scorers, dataset, "valid", protocol, world)
+    tensors |= _fitted(scorers, examples, evidence)
+
+    # What is served as of now may learn from the test orders too, as its counts do. No figure comes from it.
+    if dataset.split.by == "time":
+        scorers = OrderScorers(config, dataset.at("test"), tensors)
+    del signals
+    later, more = _examples(scorers, dataset, "test", protocol, world)
+    tensors |= under(
+        AS_OF_NOW, _fitted(scorers, {name: examples[name] + later[name] for name in later}, evidence + more)
+    )
 
 
 def assess_orders(

@@ -33,7 +33,7 @@ RETRIEVAL = {
     "vector": 0.2,
     "ease of history": 0.15,
 }
-BEST_SELLERS_WEIGHT = 0.1
+BEST_SELLERS_WEIGHT, NEW_ITEM_WEIGHT = 0.1, 0.7
 
 
 def item_catalogue(interactions: Interactions, repeats: bool) -> Catalogue:
@@ -85,6 +85,13 @@ class _Retrieval(Scorer):
                 if name in RETRIEVAL and scores.is_contiguous():  # else there is no such text
                     mask_pairs(scores, cart, 0)
                     total.addcmul_(scores, RETRIEVAL[name] / scores.amax(1, keepdim=True).clamp(min=1e-6))
+            if (
+                self.generator
+            ):  # which has learned that what never sold does not sell, so titles stand in for it
+                unsold, alike = self.signals.unsold, self.sources(query)["phrase"]
+                total[:, unsold] += (
+                    NEW_ITEM_WEIGHT * alike[:, unsold] / alike.amax(1, keepdim=True).clamp(min=1e-6)
+                )
             return total
 
         return query.remembered((self.signals, self.generator), fuse)

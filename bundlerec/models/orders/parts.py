@@ -27,6 +27,7 @@ from bundlerec.ranking.trees import TREES
 
 ORDERS = "orders"  # the prefix of its tensors in a saved model
 WITHOUT_GENERATOR, GENERATOR_ALONE = "without generator", "generator alone"
+AS_OF_NOW = "now"  # the prefix of the trees that have learned from the test orders too
 TREES_WITHOUT_GENERATOR = "counts_reranker"
 
 
@@ -53,6 +54,7 @@ class OrderScorers:
         signals: Signals | None = None,
     ) -> None:
         self.config, self.interactions, self._tensors, self._signals = config, interactions, tensors, signals
+        self._is_now = int(tensors.get("counts.orders", -1)) == len(interactions.events or ())
         self._pipelines: dict[tuple[str, bool], Pipeline] = {}
 
     @cached_property
@@ -60,12 +62,9 @@ class OrderScorers:
         """The stored counts are those of now. For an earlier time they are counted again."""
         if self._signals:
             return self._signals
-        counts, log = (
-            {n: t.cpu() for n, t in inside("counts", self._tensors).items()},
-            OrderLog.of(self.interactions),
-        )
-        if int(counts.get("orders", -1)) != len(log.items):
-            counts = counted(log, float(self._tensors[setting_name("ease", True)]))
+        counts = inside("counts", self._tensors)
+        if not self._is_now:
+            counts = counted(OrderLog.of(self.interactions), float(self._tensors[setting_name("ease", True)]))
         return Signals(self.interactions, counts)
 
     @cached_property
@@ -82,7 +81,8 @@ class OrderScorers:
                 raise UserError("this run has no generator")
             return self.generator
         generator = self.generator if name == "model" else None
-        trees = self._tensors.get(f"{RERANKER if generator else TREES_WITHOUT_GENERATOR}.{TREES}")
+        tensors = inside(AS_OF_NOW, self._tensors) if self._is_now else self._tensors
+        trees = tensors.get(f"{RERANKER if generator else TREES_WITHOUT_GENERATOR}.{TREES}")
         return ItemScorer(self.config, self.signals, generator, trees)
 
     def pipeline(self, name: str, has_cart: bool) -> Pipeline:
