@@ -94,7 +94,7 @@ def test_settings_are_listed_with_a_preset_and_overrides(cli):
 
 def test_the_demo_shows_all_four_verbs(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    status, out, _ = cli("demo", "epochs=2")
+    status, out, _ = cli("demo", "epochs=2", "orders.trees=10")
     _, *tables = re.split(r"^(?:recommend|generate|complete|propose): .*", out, flags=re.MULTILINE)
     assert status == 0 and [len(table.strip().splitlines()) - 1 for table in tables] == [12, 5, 5, 9]
     assert tables[2].count(" camping ") == 5  # the theme of the item in the cart

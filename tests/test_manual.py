@@ -33,7 +33,7 @@ def commands(page):
 def shortened(words):
     if words[0] != "train":
         return words
-    return [*(re.sub(r"n_trials=\d+", "n_trials=2", word) for word in words), "epochs=1"]
+    return [*(re.sub(r"n_trials=\d+", "n_trials=2", word) for word in words), "epochs=1", "orders.trees=5"]
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,8 @@ def test_the_examples_run(page, cli, tmp_path, monkeypatch):
         if program == "bundlerec":
             status, _, err = cli(*shortened(words))
             assert status == 0, f"{words}\n{err}"
-    monkeypatch.setattr(bundlerec, "train", partial(bundlerec.train, epochs=1), raising=False)
+    brief = partial(bundlerec.train, "orders.trees=5", epochs=1)
+    monkeypatch.setattr(bundlerec, "train", brief, raising=False)
     for code in blocks(page, "python"):
         exec(code, {})
 

@@ -95,6 +95,7 @@ def test_a_warm_start_carries_rows_over_by_id(walked, tmp_path):
         "data": tmp_path / "later",
         "epochs": 1,
         "epoch_steps": 1,
+        "orders.enabled": False,
         "model.lr": 1e-9,
         "model.dense_lr": 1e-9,
     }

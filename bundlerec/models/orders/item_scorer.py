@@ -33,6 +33,7 @@ RETRIEVAL = {
     "vector": 0.2,
     "ease of history": 0.15,
 }
+MIN_CANDIDATES = 30
 BEST_SELLERS_WEIGHT, NEW_ITEM_WEIGHT = 0.1, 0.7
 
 
@@ -119,8 +120,10 @@ class ItemScorer(_Retrieval):
         retrieval = Pipeline(
             _Retrieval(signals, generator), item_catalogue(signals.interactions, bool(config.repeats))
         )
+        # In a small catalogue, more candidates would only slow the fit.
+        depth = min(config.candidates, max(signals.interactions.items // 10, MIN_CANDIDATES))
         self.reranker = TreeReranker(
-            config.candidates, config.trees, trees, lambda query: retrieval.rank(query, config.candidates).ids
+            depth, config.trees, trees, lambda query: retrieval.rank(query, depth).ids
         )
 
     def vectors(self, kind: Literal["bundle", "item"]) -> Tensor:
