@@ -260,7 +260,9 @@ def test_ids_round_trip_exactly(names):
         )
         tables = {"user_bundle": folder / "sales.csv", "bundle_item": folder / "kits.csv"}
         cuts = {"valid_from": "1970-01-01T00:00:01", "test_from": "1970-01-01T00:00:02"}
-        bundlerec.import_data(**tables, **cuts, trim=False, out=folder / "data")
+        bundlerec.import_data(
+            **tables, **cuts, trim=False, usual_guests=False, usual_fees=False, out=folder / "data"
+        )
         assert {*PreparedDataset(folder / "data").dataset.ids["item"].ids.to_pylist()} == names
         bundlerec.train(model="popularity", data=folder / "data", out=folder / "run")
         bundlerec.recommend(folder / "run", k=99, repeats=True, out=folder / "top.jsonl")

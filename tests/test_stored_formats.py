@@ -28,7 +28,7 @@ def test_the_model_recommends_what_it_did(stored):
 def test_the_run_resumes_from_its_checkpoint_on_its_data_set(stored):
     expected = json.loads((stored / "run/metrics.json").read_text())
     (stored / "run/metrics.json").unlink()
-    shutil.rmtree(max((stored / "run/checkpoints").iterdir()))
+    shutil.rmtree(max(min((stored / "run").rglob("checkpoints")).iterdir()))
     settings = (stored / "settings.txt").read_text().split()
     metrics = bundlerec.train(*settings, data=stored / "data", out=stored / "run")
     assert metrics["curve"][0] == expected["curve"][0]  # its time too: the first epoch was not run again

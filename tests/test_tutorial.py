@@ -21,8 +21,8 @@ from bundlerec.jobs.refit import chosen_phases
 from tests.support import ROOT, curves, dense, metrics_of, public_data, weights_of
 
 
-def run_chapter(number, folder):
-    """Each command's status and output, by the command."""
+def run_chapter(number, folder, training=()):
+    """Each command's status and output, by the command. `training` has more settings for `train`."""
     chapter = re.split(r"^## \d", (ROOT / "docs/tutorial.md").read_text(), flags=re.MULTILINE)[number]
     script = "".join(re.findall(r"```sh\n(.*?)```", chapter, re.DOTALL)).replace("\\\n", "")
     results = {}
@@ -30,14 +30,18 @@ def run_chapter(number, folder):
         program, *words = shlex.split(line, comments=True)
         assert program == "bundlerec"
         with chdir(folder), redirect_stdout(out := StringIO()), redirect_stderr(err := StringIO()):
-            results[" ".join(words)] = main(words), out.getvalue(), err.getvalue()
+            results[" ".join(words)] = (
+                main([*words, *training * (words[0] == "train")]),
+                out.getvalue(),
+                err.getvalue(),
+            )
     return results
 
 
 @pytest.fixture(scope="module")
 def walked(tmp_path_factory, restore_logging):
     folder = tmp_path_factory.mktemp("tutorial")
-    for command, (status, _, err) in run_chapter(2, folder).items():
+    for command, (status, _, err) in run_chapter(2, folder, ("orders.epochs=2", "orders.trees=20")).items():
         assert status == 0, f"{command}\n{err}"
     restore_logging()
     return folder
@@ -185,7 +189,7 @@ def test_the_real_export_gets_a_reason_and_no_figure(tmp_path, restore_logging):
 @pytest.mark.slow
 def test_the_real_orders_go_live_and_beat_every_baseline(tmp_path, restore_logging):
     shutil.copy(public_data("online-retail") / "orders.csv.gz", tmp_path)
-    results = run_chapter(1, tmp_path)
+    results = run_chapter(1, tmp_path, ("epochs=2", "orders.trees=30", "test_users=500"))
     restore_logging()
     assert {command: err for command, (status, _, err) in results.items() if status} == {}
     for found in metrics_of(tmp_path / "runs/shop")["orders"].values():

@@ -11,6 +11,7 @@ import torch
 
 from bundlerec.data.csr import Csr
 from bundlerec.data.dataset import Dataset
+from bundlerec.data.interactions import Interactions
 from bundlerec.data.order_log import DAY, OrderLog, order_contents
 from bundlerec.data.vocabulary import Vocabulary
 from bundlerec.errors import UserError
@@ -49,17 +50,31 @@ def _divided(dataset: Dataset, request: ProposeRequest) -> tuple[np.ndarray, np.
     return orders[~held], orders[held]
 
 
+def _unsold(interactions: Interactions, orders: int) -> np.ndarray:
+    return np.bincount(OrderLog.of(interactions).items.indices, minlength=interactions.items) == 0
+
+
+@torch.no_grad()
+def _probabilities(scorers: OrderScorers, sets: np.ndarray) -> np.ndarray:
+    """[P, I], by the generator. It knows least of an item that never sold, so there like titles weigh in."""
+    generator: Any = scorers.generator
+    carts = Csr.from_padded(sets, scorers.interactions.items)
+    found = generator.scores(Query.for_users(np.full(len(sets), -1), scorers.interactions, carts)).cpu().exp()
+    new = carts.keep(
+        scorers.interactions.remembered(_unsold, len(scorers.interactions.events or ()))[carts.indices]
+    )
+    if new.pairs:
+        found *= 0.01 + scorers.signals.likeness(new.to_scipy(), "title") ** 2
+    return found.numpy()
+
+
 def _generated(scorers: OrderScorers, searched: np.ndarray, shares: np.ndarray) -> Continuations:
     """By the generator's probabilities, times how well the set's weakest item sells."""
-    generator: Any = scorers.generator
 
-    @torch.no_grad()
     def continuations(sets: np.ndarray) -> np.ndarray:
-        carts, parts = Csr.from_padded(searched[sets], scorers.interactions.items), []
-        for rows in chunks(np.arange(len(sets)), carts.columns):
-            query = Query.for_users(np.full(len(rows), -1), scorers.interactions, carts[rows])
-            parts.append(generator.scores(query).cpu()[:, searched].exp().numpy())
-        return np.vstack(parts) * shares[sets].min(1, keepdims=True)
+        groups = chunks(searched[sets], scorers.interactions.items)
+        found = np.vstack([_probabilities(scorers, group)[:, searched] for group in groups])
+        return found * shares[sets].min(1, keepdims=True)
 
     return continuations
 
@@ -95,10 +110,7 @@ def _chosen(
     merit = relevant @ orders.to_scipy() / weights.sum()
     generates = request.ranker == "model" and scorers.generator is not None
     if generates and len(include):
-        query = Query.for_users(
-            np.array([-1]), scorers.interactions, Csr.from_padded(include[None], len(allowed))
-        )
-        merit = merit + scorers.generator.scores(query)[0].exp().cpu().numpy()  # type: ignore[union-attr]
+        merit = merit + _probabilities(scorers, include[None])[0]
     best = np.argsort(-merit * allowed, kind="stable")[
         : min(SEARCHED_ITEMS, np.count_nonzero(merit * allowed))
     ]

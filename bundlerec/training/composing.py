@@ -152,6 +152,7 @@ def check_overrides(overrides: Sequence[Override], config_dir: Sequence[str]) ->
         for key in keys:
             if key not in known:
                 close = [name for name in known if name.endswith("." + key.rpartition(".")[2])]
+                close.sort(key=lambda name: not name.startswith("model."))
                 close += difflib.get_close_matches(key, [*known, *GROUPS, "data", "out"], n=1)
                 raise UserError(f"unknown setting {key}" + (f"; did you mean {close[0]}?" if close else ""))
 
