@@ -209,6 +209,7 @@ def scenarios(data, run, folder):
             take_steps(resumed, data, range(20, 23))
             results["from two, stepped"] = state_of(resumed)
         model = make_learner(data, "sampled joint", EMBEDDED, "adagrad", world).model
+        world.gather(None)  # by now the first rank has deleted the file
         results["mapped from"] = file_behind(model.heads["bgcn"].item_level.graph.loops)
         for layout, optimizer in itertools.product(LAYOUTS[::2], OPTIMIZERS):
             results["rows", layout, optimizer] = look_up_some_rows(layout, optimizer, world, [world.rank])

@@ -25,6 +25,7 @@ from tests.support import (
 )
 
 
+@pytest.mark.slow
 def test_one_rank_killed_at_twenty_moments_always_ends_the_job_which_resumes_exactly(data, tmp_path):
     need_distributed()
     settings = [
