@@ -20,7 +20,7 @@ from bundlerec.evaluation.evaluator import Evaluator
 from bundlerec.evaluation.task import Task, task_of
 from bundlerec.models.base import Step
 from bundlerec.models.saved import SavedModel
-from bundlerec.training.allocator import reusing_memory
+from bundlerec.training.allocator import HeapWatch, reusing_memory
 from bundlerec.training.checkpoints import Checkpoints
 from bundlerec.training.config import TrainConfig
 from bundlerec.training.copies import WeightCopies
@@ -95,6 +95,7 @@ class Loop:
         self._saved_step, self._saved_at = self.progress.step, time.monotonic()
         self._started, self._saving_seconds = self._saved_at - self.progress.seconds, 0.0
         self._unread: list[StepLosses] = []
+        self._heap = HeapWatch()
 
     def _state(self) -> list[TensorShard]:
         return [*self._learner.shards(), *self._copies.shards]
@@ -175,6 +176,7 @@ class Loop:
             for plan, (step, _, offset) in zip(plans, turns, strict=True):
                 size = min(self._batch_size, self._shards.records - offset)
                 self._unread.append(self._learner.step(plan, step))
+                self._heap.after_step()
                 progress.step += 1
                 progress.offset += size
                 if world.device.type == "cpu" or len(self._unread) == GPU_STEPS_UNREAD:
