@@ -34,12 +34,18 @@ def off_diagonal(matrix):
     return matrix * (1 - np.eye(len(matrix)))
 
 
-def test_ease_is_a_ridge_regression_of_each_bundle_on_the_others():
-    counts, sales = Counts(RELATIONS, {f"{COUNTS}.chosen.ease": torch.tensor(2.0)}), X.sum(0)
+@pytest.mark.parametrize("with_items", [0, 1])
+def test_ease_is_a_ridge_regression_of_each_bundle_on_all_else(with_items):
+    chosen = {
+        f"{COUNTS}.chosen.ease": torch.tensor(2.0),
+        f"{COUNTS}.chosen.ease items": torch.tensor(with_items),
+    }
+    sales, had = X.sum(0), np.hstack([X, 0.5 * with_items * Y])
     ridge = Ridge(2 * sales[sales > 0].mean(), fit_intercept=False)
-    expected = [ridge.fit(others := np.delete(X, b, 1), X[:, b]).predict(others) for b in range(len(Z))]
-    found = HEURISTICS["ease"](counts).scores(Query.for_users(EVERYONE, RELATIONS))
-    np.testing.assert_allclose(found, np.transpose(expected), atol=1e-5)
+    expected = [ridge.fit(others := np.delete(had, b, 1), X[:, b]).predict(others) for b in range(len(Z))]
+    for tensors in (chosen, Counts(RELATIONS, chosen).tensors()):
+        found = HEURISTICS["ease"](Counts(RELATIONS, tensors)).scores(Query.for_users(EVERYONE, RELATIONS))
+        np.testing.assert_allclose(found, np.transpose(expected), atol=1e-5)
 
 
 @pytest.mark.parametrize("power", [0, 0.5])
@@ -94,7 +100,7 @@ def test_stored_counts_take_in_new_bundles():
     larger = RELATIONS.with_bundles(sparse(Z[[3]]))
     counts = Counts(larger, Counts(RELATIONS, {}).tensors())
     assert counts.by_contents[8, 3] == counts.by_contents[3, 8] == pytest.approx(1)
-    assert counts.ease.shape == counts.by_buyers.shape == (9, 9)
+    assert counts.ease.of_bundles.shape == counts.by_buyers.shape == (9, 9)
 
 
 def planted(taste, users=3000, bundles=60):

@@ -34,11 +34,12 @@ def tuned_baselines(
     evaluator = Evaluator(task._replace(cutoffs=sorted({*map(cutoff_of, protocol.monitor)})), world)
     counts, unsold = Counts(task.interactions, {}), task.interactions.never_bought[task.ground_truth.indices]
     chosen = {f"{COUNTS}.chosen.unsold share": torch.tensor(float(unsold.mean()))}
-    for name, heuristic in baselines.items():
-        if variants := dict(heuristic.variants(counts)):
-            measured = evaluator.measure_each([*variants.values()])
+    for heuristic in baselines.values():
+        if variants := [*heuristic.variants(counts)]:
+            measured = evaluator.measure_each([scorer for _, scorer in variants])
             best = np.argmax([sum(metrics[metric] for metric in protocol.monitor) for metrics in measured])
-            chosen[f"{COUNTS}.chosen.{name}"] = torch.tensor(float([*variants][best]))
+            for name, value in variants[best][0].items():
+                chosen[f"{COUNTS}.chosen.{name}"] = torch.tensor(float(value))
     return chosen
 
 

@@ -1,7 +1,8 @@
 """Which bundles go with which, counted from the sales and the contents. None of it needs training."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cache, cached_property
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -18,13 +19,28 @@ from bundlerec.randomness import uniform
 
 COUNTS = "bundle_counts"  # the prefix of their tensors in a saved model
 # What stands where validation has chosen nothing.
-USUAL_SETTINGS = {"ease": 8.0, "itemknn": 0.3, "buy_again": 0.0, "unsold share": 0.0}
+USUAL_SETTINGS = {"ease": 8.0, "ease items": 0.0, "itemknn": 0.3, "buy_again": 0.0, "unsold share": 0.0}
 # EASE is dense in the bundles that it covers. Its largest weights in each row rank as well as all of them.
 EASE_BUNDLES, FEW_BUNDLES, EASE_WEIGHTS = 8000, 2500, 256
+# It may also read this many of the items that users have alone, each worth less than a bundle.
+EASE_ITEMS, ITEM_WORTH = 1000, 0.5
 # With these a count takes seconds and some hundred megabytes, however large the shop.
 NEIGHBOURS, MAX_ENTRIES, MAX_PATHS = 128, 2**22, 5e7
 SHRINKAGE = 5  # added to a number of buyers, so that one shared buyer of two rare bundles means little
 PARTS = ("data", "indices", "indptr")
+
+
+class Gram(NamedTuple):
+    """How many buyers each two of these sorted `bundles`, and after them these `items`, share."""
+
+    bundles: np.ndarray
+    items: np.ndarray
+    shared: Tensor
+
+
+class EaseWeights(NamedTuple):
+    of_bundles: sp.csr_array  # [B, B]
+    of_items: sp.csr_array  # [I, B]
 
 
 def _bounded(left: Csr, right: Csr) -> tuple[Csr, Csr]:
@@ -77,34 +93,49 @@ class Counts:
         data, indices, indptr = (self._tensors[f"{COUNTS}.{name}.{part}"].numpy() for part in PARTS)
         return sp.csr_array((data, indices, indptr), (len(indptr) - 1, self.interactions.bundles))
 
-    def gram(self, most: int) -> tuple[np.ndarray, Tensor]:
-        """The sorted ids [E] of the `most` best sellers, and how many buyers each two share, [E, E]."""
-        sales = self._pairs("bundle")
+    def gram(self, most: int, with_items: bool = False) -> Gram:
+        """Of the `most` best sellers. Items take the places of bundles only past `EASE_BUNDLES`."""
+        buyers = np.bincount(self._pairs("item").indices) if with_items else np.zeros(0)
+        items = np.sort(np.argsort(-buyers, kind="stable")[: min(EASE_ITEMS, np.count_nonzero(buyers))])
         # A bundle with one buyer can hardly rank, so where there are many bundles it is not worth its cost.
         sold, sold_again = (int(np.sum(self.buyers > SHRINKAGE + n)) for n in (0, 1))
-        ids = np.sort(
-            np.argsort(-self.buyers, kind="stable")[: min(most, sold, max(sold_again, FEW_BUNDLES))]
-        )
-        by_user = _bounded(*[sales.among(ids)] * 2)[0].to_scipy()
-        return ids, torch.from_numpy((by_user.T @ by_user).toarray()).float()
+        most = min(most, EASE_BUNDLES - len(items), sold, max(sold_again, FEW_BUNDLES))
+        bundles = np.sort(np.argsort(-self.buyers, kind="stable")[:most])
+        had = self._pairs("bundle").among(bundles)
+        if len(items):
+            had = Csr.from_scipy(sp.hstack([had.to_scipy(), self._pairs("item").among(items).to_scipy()]))
+        by_user = _bounded(had, had)[0].to_scipy()
+        by_user.data[by_user.indices >= len(bundles)] = ITEM_WORTH
+        return Gram(bundles, items, torch.from_numpy((by_user.T @ by_user).toarray()).float())
 
-    def ease_of(self, ids: np.ndarray, gram: Tensor, penalty: float) -> sp.csr_array:
-        """[B, B], from the result of `gram`. A `penalty` means the same however many bundles that covers."""
-        sales = self.buyers - SHRINKAGE
-        weights = ease(gram, penalty * np.sort(sales[sales > 0])[-EASE_BUNDLES:].mean() / sales[ids].mean())
-        columns = weights.abs().topk(min(EASE_WEIGHTS, len(ids)), sorted=False).indices
-        entries = (
-            np.repeat(ids, columns.shape[1]).astype(np.int32),
-            ids[columns.flatten().numpy()].astype(np.int32),
+    def ease_of(self, gram: Gram, penalty: float) -> EaseWeights:
+        """A `penalty` means the same whichever bundles and items the `gram` covers."""
+        sales, count, diagonal = self.buyers - SHRINKAGE, len(gram.bundles), gram.shared.diagonal()
+        penalty *= np.sort(sales[sales > 0])[-EASE_BUNDLES:].mean() / sales[gram.bundles].mean()
+        weights = ease(gram.shared, penalty * float(diagonal[:count].mean() / diagonal.mean()))[:, :count]
+
+        def largest(rows: Tensor, ids: np.ndarray, height: int) -> sp.csr_array:
+            columns = rows.abs().topk(min(EASE_WEIGHTS, count), sorted=False).indices
+            entries = np.array(
+                [np.repeat(ids, columns.shape[1]), gram.bundles[columns.flatten().numpy()]], np.int32
+            )
+            return sp.csr_array((rows.gather(1, columns).flatten().numpy(), entries), (height, len(sales)))
+
+        return EaseWeights(
+            largest(weights[:count], gram.bundles, len(sales)),
+            largest(weights[count:] * ITEM_WORTH, gram.items, self.interactions.items),
         )
-        return sp.csr_array((weights.gather(1, columns).flatten().numpy(), entries), [len(self.buyers)] * 2)
 
     @cached_property
-    def ease(self) -> sp.csr_array:
-        """[B, B] weights."""
-        penalty = self.settings["ease"]
-        found = self._matrix("ease", lambda: self.ease_of(*self.gram(EASE_BUNDLES), penalty), penalty)
-        return _resized(found, (len(self.buyers),) * 2)
+    def ease(self) -> EaseWeights:
+        penalty, with_items = self.settings["ease"], bool(self.settings["ease items"])
+        counted = cache(lambda: self.ease_of(self.gram(EASE_BUNDLES, with_items), penalty))
+        bundles, items = len(self.buyers), self.interactions.items
+        of_bundles = self._matrix("ease", lambda: counted().of_bundles, penalty, with_items)
+        of_items = sp.csr_array((0, bundles), dtype=np.float32)
+        if with_items:
+            of_items = self._matrix("ease.items", lambda: counted().of_items, penalty)
+        return EaseWeights(_resized(of_bundles, (bundles, bundles)), _resized(of_items, (items, bundles)))
 
     def _shared_buyers(self, name: str, power: float) -> sp.csr_array:
         def count() -> sp.csr_array:
@@ -177,10 +208,13 @@ class Counts:
 
     def tensors(self, with_ease: bool = True) -> dict[str, Tensor]:
         """What a saved model keeps, so that serving need not count."""
+        matrices = {
+            name: getattr(self, name) for name in ("by_buyers", "by_walks", "by_items", "by_contents")
+        }
+        if with_ease:
+            matrices |= {"ease": self.ease.of_bundles, "ease.items": self.ease.of_items}
         arrays = {
-            f"{name}.{part}": getattr(getattr(self, name), part)
-            for name in (*["ease"] * with_ease, "by_buyers", "by_walks", "by_items", "by_contents")
-            for part in PARTS
+            f"{name}.{part}": getattr(matrix, part) for name, matrix in matrices.items() for part in PARTS
         }
         arrays |= {f"chosen.{name}": value for name, value in self.settings.items()} | {
             "periods": self._periods

@@ -130,11 +130,13 @@ class RankingFeatures:
 
     def _from_neighbours(self, query: Query, ids: np.ndarray) -> dict[str, np.ndarray]:
         counts, bundles = self._counts, query.bundles
-        matrices = counts.ease, counts.by_buyers, counts.by_walks, counts.by_contents
+        matrices = counts.ease.of_bundles, counts.by_buyers, counts.by_walks, counts.by_contents
         ease, buyers, walks, contents = (Reached.of(bundles, matrix, ids) for matrix in matrices)
         walks = walks._replace(weights=walks.weights / counts.buyers[walks.sources])
         pairs = counts.buyers[buyers.sources] * counts.buyers[ids[buyers.cells % len(ids)]]
         buyers, total = buyers._replace(weights=buyers.weights / np.sqrt(pairs)), ease.sums()
+        if counts.ease.of_items.nnz:
+            total += Reached.of(query.items, counts.ease.of_items, ids).sums()
         each, each_item = (
             (sets.lengths[:, None] + 1).astype(np.float32) ** -0.5 for sets in (bundles, query.items)
         )

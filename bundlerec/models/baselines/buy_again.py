@@ -21,9 +21,13 @@ class BuyAgainScorer(HeuristicScorer):
             self.same_for_everyone = self.tie_breaks
 
     @classmethod
-    def variants(cls, counts: Counts) -> Iterator[tuple[float, HeuristicScorer]]:
+    def variants(cls, counts: Counts) -> Iterator[tuple[dict[str, float], HeuristicScorer]]:
         matters = counts.interactions.masking == "nothing"
-        return ((channel, cls(counts, channel)) for channel in range(len(HISTORY_CHANNELS) - 1) if matters)
+        return (
+            ({"buy_again": channel}, cls(counts, channel))
+            for channel in range(len(HISTORY_CHANNELS) - 1)
+            if matters
+        )
 
     def scores(self, query: Query) -> Tensor:
         had = query.bundles.to_scipy()

@@ -1,13 +1,14 @@
-"""EASE (Steck, 2019) on the users' bundles: a linear model with a closed form."""
+"""EASE (Steck, 2019) on the users' bundles, and their items if those help: a linear model with a closed
+form.
+"""
 
 from collections.abc import Iterator
 
-import scipy.sparse as sp
 import torch
 from torch import Tensor
 
 from bundlerec.models.baselines.heuristic import Heuristic, HeuristicScorer
-from bundlerec.ranking.counts import Counts
+from bundlerec.ranking.counts import Counts, EaseWeights
 from bundlerec.ranking.query import Query
 
 PENALTIES = (0.25, 1, 4, 10, 25, 60, 150, 400)
@@ -16,17 +17,22 @@ TUNED_BUNDLES = 1500
 
 
 class EaseScorer(HeuristicScorer):
-    def __init__(self, counts: Counts, weights: sp.csr_array | None = None) -> None:
+    def __init__(self, counts: Counts, weights: EaseWeights | None = None) -> None:
         super().__init__(counts)
         self._weights = counts.ease if weights is None else weights
 
     @classmethod
-    def variants(cls, counts: Counts) -> Iterator[tuple[float, HeuristicScorer]]:
-        ids, gram = counts.gram(TUNED_BUNDLES)
-        return ((penalty, cls(counts, counts.ease_of(ids, gram, penalty))) for penalty in PENALTIES)
+    def variants(cls, counts: Counts) -> Iterator[tuple[dict[str, float], HeuristicScorer]]:
+        tried = {False: PENALTIES, True: PENALTIES[1::2]}
+        for with_items, penalties in tried.items():
+            gram = counts.gram(TUNED_BUNDLES, with_items)
+            for penalty in penalties if len(gram.items) or not with_items else ():
+                yield {"ease": penalty, "ease items": with_items}, cls(counts, counts.ease_of(gram, penalty))
 
     def scores(self, query: Query) -> Tensor:
-        return torch.from_numpy((query.bundles.to_scipy() @ self._weights).toarray())
+        of_bundles, of_items = self._weights
+        found = query.bundles.to_scipy() @ of_bundles + query.items.to_scipy() @ of_items
+        return torch.from_numpy(found.toarray())
 
 
 class Ease(Heuristic):

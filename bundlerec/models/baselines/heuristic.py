@@ -18,8 +18,8 @@ class HeuristicScorer(Scorer):
         self.counts, self.tie_breaks = counts, sales_of(counts.interactions)
 
     @classmethod
-    def variants(cls, counts: Counts) -> Iterator[tuple[float, "HeuristicScorer"]]:
-        """If it has a setting: the values among which validation chooses, each with its scorer."""
+    def variants(cls, counts: Counts) -> Iterator[tuple[dict[str, float], "HeuristicScorer"]]:
+        """The values of its `Counts.settings` among which validation chooses, each with its scorer."""
         return iter(())
 
 

@@ -21,8 +21,8 @@ class ItemKnnScorer(HeuristicScorer):
         self._of_own, self._of_other = counts.buyers ** (power - 1), counts.buyers**-power  # type: ignore[operator]
 
     @classmethod
-    def variants(cls, counts: Counts) -> Iterator[tuple[float, HeuristicScorer]]:
-        return ((power, cls(counts, power)) for power in POWERS)
+    def variants(cls, counts: Counts) -> Iterator[tuple[dict[str, float], HeuristicScorer]]:
+        return (({"itemknn": power}, cls(counts, power)) for power in POWERS)
 
     def scores(self, query: Query) -> Tensor:
         had = query.bundles.to_scipy()
