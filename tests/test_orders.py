@@ -155,6 +155,21 @@ def test_proposals_are_varied_and_their_evidence_is_counted_from_the_orders(mode
             assert facts.price[name] == sum(1 + int(item[-1]) for item in bundle)
 
 
+def test_of_two_sets_that_sold_alike_the_rising_one_is_proposed(tmp_path):
+    # With weights that halve in 28 days, the older orders count for a little more.
+    days = {"fading": [-14] * 64, "rising": [0] * 40, "steady": range(-60, 0, 2)}
+    lines = [
+        (f"{name}{order}", f"{name}{n}", pd.Timestamp("2026-06-01") + pd.Timedelta(days=day, minutes=order))
+        for name in days
+        for order, day in enumerate(days[name])
+        for n in range(3)
+    ]
+    model = trained(
+        tmp_path, pd.DataFrame(lines, columns=["order", "sku", "date"]), epochs=1, min_valid_users=1
+    )
+    assert items(model.propose(1, 3)) == ["rising0", "rising1", "rising2"]
+
+
 def test_proposals_keep_to_their_rules_and_go_back_in_as_new_bundles(model, folder, tmp_path, cli):
     assert items(model.propose(1, 2, users=["c6", "c12", "c18"]))[0].startswith("tea")
     found = bundles(model.propose(4, 4, include=["bath0"], exclude=["bath1"]))

@@ -55,21 +55,21 @@ def grown(sets: np.ndarray, size: int, continuations: Continuations, most: int, 
     return sets if len(sets) else np.zeros((0, size), int)
 
 
-def covering(holders: sp.csr_array, weights: np.ndarray, count: int, repeat_worth: float) -> Iterable[int]:
-    """The rows that greedily cover the most of the orders' `weights`.
+def covering(
+    holders: sp.csr_array, weights: np.ndarray, trends: np.ndarray, count: int, repeat_worth: float
+) -> Iterable[int]:
+    """The rows that greedily cover the most of the orders' `weights`, times their own `trends`.
 
     An order keeps `repeat_worth` once covered.
     """
-    weights, heap = (
-        weights.copy(),
-        list(zip((-(holders @ weights)).tolist(), range(holders.shape[0]), strict=True)),
-    )
+    weights = weights.copy()
+    heap = [(-gain, row) for row, gain in enumerate((holders @ weights * trends).tolist())]
     heapq.heapify(heap)
     while heap and count:
         row = heapq.heappop(heap)[1]
         orders = holders.indices[holders.indptr[row] : holders.indptr[row + 1]]
         # A gain can only fall, so a row whose fresh gain still leads is the best.
-        if heap and (fresh := (-float(weights[orders].sum()), row)) > heap[0]:
+        if heap and (fresh := (-float(weights[orders].sum() * trends[row]), row)) > heap[0]:
             heapq.heappush(heap, fresh)
             continue
         weights[orders] *= repeat_worth

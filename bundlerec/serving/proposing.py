@@ -30,7 +30,8 @@ from bundlerec.serving.output import TEXT, titled
 
 log = logging.getLogger(__name__)
 
-HALF_LIFE_DAYS, HELD_OUT_SHARE, REPEAT_WORTH = 28, 0.1, 0.25
+HALF_LIFE_DAYS, HELD_OUT_SHARE, REPEAT_WORTH = 28, 0.1, 0.1
+TREND_HALF_LIFE_DAYS, TREND_POWER, TREND_SHRINKAGE = 7, 0.3, 2
 # These bound the search: the latest orders, their best sellers, and the sets kept from each source.
 SEARCHED_ORDERS, SEARCHED_ITEMS, FREQUENT_SETS, GENERATED_SETS = 200_000, 1000, 6000, 600
 SPARE_SETS = 20  # to stand in for near-copies
@@ -116,16 +117,27 @@ def _evidence(orders: Csr, users: np.ndarray, sets: np.ndarray) -> dict[str, Any
     }
 
 
+def _trends(orders: sp.csr_array, weights: np.ndarray, days: np.ndarray) -> np.ndarray:
+    """[items]: above 1 for one that has lately sold faster than the `weights` say.
+
+    A set has too few sales to show its own trend.
+    """
+    latest = 0.5 ** (days / TREND_HALF_LIFE_DAYS)
+    expected = weights @ orders * (latest.sum() / weights.sum())
+    return ((latest @ orders + TREND_SHRINKAGE) / (expected + TREND_SHRINKAGE)) ** TREND_POWER
+
+
 def _chosen(
     scorers: OrderScorers,
     orders: Csr,
-    weights: np.ndarray,
+    days: np.ndarray,
     allowed: np.ndarray,
     include: np.ndarray,
     request: ProposeRequest,
     rules: Rules,
 ) -> tuple[np.ndarray, list[str]]:
-    """The bundles [count, size], and the source of each."""
+    """The bundles [count, size], and the source of each. `days` are the ages of the `orders`."""
+    weights = (0.5 ** (days / HALF_LIFE_DAYS) + LEAST_WEIGHT).astype(np.float32)
     sales, relevant = weights @ orders.to_scipy(), weights
     if len(include):  # their companions, and not the shop's best sellers, are worth the search
         relevant = weights * (0.001 + orders.among(np.sort(include)).lengths)
@@ -168,9 +180,9 @@ def _chosen(
                 sources[bundle] = "both" if bundle in sources else source
     candidates, names = np.array(list(sources), int).reshape(-1, request.size), list(sources.values())
     wanted = request.count * (4 if rules.reorders else 1) + SPARE_SETS
-    rows = np.fromiter(
-        covering(holders.of(np.searchsorted(searched, candidates)), weights, wanted, REPEAT_WORTH), int
-    )
+    local = np.searchsorted(searched, candidates)
+    trends = _trends(holders.by_order, weights, days)[local].prod(1)
+    rows = np.fromiter(covering(holders.of(local), weights, trends, wanted, REPEAT_WORTH), int)
     rows = rows[_arranged(candidates[rows], rules, request.count)]
     return candidates[rows], [names[row] for row in rows]
 
@@ -192,11 +204,9 @@ def proposals(
     choosing, held = _divided(dataset, request)
 
     timed = OrderLog.of(scorers.interactions).timed
-    days = (events.timestamps[choosing].max() - events.timestamps[choosing]) / DAY * timed
-    weights = (0.5 ** (days / HALF_LIFE_DAYS) + LEAST_WEIGHT).astype(np.float32)[-SEARCHED_ORDERS:]
-    sets, sources = _chosen(
-        scorers, contents[choosing[-SEARCHED_ORDERS:]], weights, allowed, include, request, rules
-    )
+    latest = choosing[-SEARCHED_ORDERS:]
+    days = (events.timestamps[latest].max() - events.timestamps[latest]) / DAY * timed
+    sets, sources = _chosen(scorers, contents[latest], days, allowed, include, request, rules)
     if len(sets) < request.count:
         log.warning("the orders support only %d such bundles", len(sets))
 
