@@ -144,18 +144,21 @@ def test_overlap_breaks_its_ties_by_best_sellers(night):
 
 def test_check_fails_a_model_that_finds_nothing_or_is_damaged_and_train_rebuilds_it(run, data, tmp_path):
     copy = shutil.copytree(run, tmp_path / "run")
-    assert bundlerec.check(copy) == []
+    assert not any("damaged" in reason or "chance" in reason for reason in bundlerec.check(copy))
     for harm in (
         lambda: flip_a_bit(copy / "model/weights.safetensors"),
         lambda: shutil.rmtree(copy / "model"),
     ):
         harm()
-        assert "model is damaged" in bundlerec.check(copy)[0]
+        assert any("model is damaged" in reason for reason in bundlerec.check(copy))
         checkpoints = snapshot(copy / "checkpoints")
         bundlerec.train(model="bgcn", data=data, out=copy, device="cpu")
         assert_same_run(copy, run)
         assert snapshot(copy / "checkpoints") == checkpoints
     metrics = metrics_of(copy)
+    metrics |= {"best_on_validation": "model"}  # on this small shop EASE is just ahead of BGCN
+    (copy / "metrics.json").write_text(json.dumps(metrics))
+    assert bundlerec.check(copy) == []
     (copy / "metrics.json").write_text(json.dumps(metrics | {"valid": dict.fromkeys(metrics["valid"], 0.0)}))
     assert bundlerec.check(copy) == ["no metric is better than chance on validation"]
 
