@@ -32,10 +32,8 @@ def draw_against_time(results, root, folder):
     """Every model that has run, with implicit's ALS."""
     figure = Figure(figsize=(12, 6), layout="constrained")
     for axes, data in zip(figure.subplots(1, 2), ("youshu", "spotify"), strict=True):
-        points, runs = (
-            {},
-            {name: results[trial] for name, trial in trials.PAPERS[data].items() if results[trial]},
-        )
+        runs = {name: results[trial] for name, trial in trials.PAPERS[data].items() if results[trial]}
+        points = {}
         for name, found in (runs | {"implicit's ALS": [als_results(data, root)]}).items():
             point = mean(found, "cpu_seconds"), mean(found, "test", "recall@20")
             simple = name in (*HEURISTICS, "implicit's ALS")

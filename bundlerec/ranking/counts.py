@@ -80,6 +80,11 @@ class Counts:
             return getattr(self.interactions, f"user_{kind}")
         return getattr(self.interactions, f"{kind}s_of")(np.arange(self.interactions.users))
 
+    @property
+    def has_items(self) -> bool:
+        """Whether any user has an item alone."""
+        return self._pairs("item").pairs > 0
+
     @cached_property
     def buyers(self) -> np.ndarray:
         """[B], with `SHRINKAGE` added."""
@@ -95,7 +100,8 @@ class Counts:
 
     def gram(self, most: int, with_items: bool = False) -> Gram:
         """Of the `most` best sellers. Items take the places of bundles only past `EASE_BUNDLES`."""
-        buyers = np.bincount(self._pairs("item").indices) if with_items else np.zeros(0)
+        alone = self._pairs("item") if with_items else Csr.empty(0, 0)
+        buyers = np.bincount(alone.indices)
         items = np.sort(np.argsort(-buyers, kind="stable")[: min(EASE_ITEMS, np.count_nonzero(buyers))])
         # A bundle with one buyer can hardly rank, so where there are many bundles it is not worth its cost.
         sold, sold_again = (int(np.sum(self.buyers > SHRINKAGE + n)) for n in (0, 1))
@@ -103,7 +109,7 @@ class Counts:
         bundles = np.sort(np.argsort(-self.buyers, kind="stable")[:most])
         had = self._pairs("bundle").among(bundles)
         if len(items):
-            had = Csr.from_scipy(sp.hstack([had.to_scipy(), self._pairs("item").among(items).to_scipy()]))
+            had = Csr.from_scipy(sp.hstack([had.to_scipy(), alone.among(items).to_scipy()]))
         by_user = _bounded(had, had)[0].to_scipy()
         by_user.data[by_user.indices >= len(bundles)] = ITEM_WORTH
         return Gram(bundles, items, torch.from_numpy((by_user.T @ by_user).toarray()).float())

@@ -48,10 +48,10 @@ class HeapWatch:
     """
 
     def __init__(self) -> None:
-        self._limit = 0
+        self._process, self._limit = psutil.Process(), 0
 
     def after_step(self) -> None:
-        resident = psutil.Process().memory_info().rss
+        resident = self._process.memory_info().rss
         if not self._limit:
             self._limit = resident + max(resident // 2, SLACK)
         elif resident > self._limit:

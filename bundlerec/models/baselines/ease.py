@@ -1,6 +1,4 @@
-"""EASE (Steck, 2019) on the users' bundles, and their items if those help: a linear model with a closed
-form.
-"""
+"""EASE (Steck, 2019), a linear model with a closed form, on the users' bundles and perhaps their items."""
 
 from collections.abc import Iterator
 
@@ -23,10 +21,10 @@ class EaseScorer(HeuristicScorer):
 
     @classmethod
     def variants(cls, counts: Counts) -> Iterator[tuple[dict[str, float], HeuristicScorer]]:
-        tried = {False: PENALTIES, True: PENALTIES[1::2]}
+        tried = {False: PENALTIES, True: PENALTIES[1::2]} if counts.has_items else {False: PENALTIES}
         for with_items, penalties in tried.items():
             gram = counts.gram(TUNED_BUNDLES, with_items)
-            for penalty in penalties if len(gram.items) or not with_items else ():
+            for penalty in penalties:
                 yield {"ease": penalty, "ease items": with_items}, cls(counts, counts.ease_of(gram, penalty))
 
     def scores(self, query: Query) -> Tensor:
